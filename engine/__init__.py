@@ -1,0 +1,1 @@
+"""Runs the model and keeps the results. Never prints, and knows no interface."""

@@ -1,0 +1,1 @@
+"""Finding glitch tokens: probes, features, the classifier and the scan."""

@@ -1,0 +1,52 @@
+"""PCA on the device, for features that are far wider than the rows they are fitted on."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from engine.runs.folder import Arrays
+
+
+@dataclass(frozen=True)
+class Pca:
+    """Kept in one piece for each hook point, so that features are never joined into one matrix."""
+
+    axes: dict[str, Tensor]  # each [width, components]
+    offset: Tensor  # [components]: where the mean lands
+    explained: Tensor  # [components]: shares of the variance
+
+    @classmethod
+    def fit(cls, raw: dict[str, Tensor], components: int) -> Self:
+        """`raw` holds [rows, width] for each hook point. Axes beyond its rank are zero."""
+        means = {name: values.mean(0) for name, values in raw.items()}
+        first = next(iter(raw.values()))
+        gram = first.new_zeros(len(first), len(first))
+        for name, values in raw.items():
+            centred = values - means[name]
+            gram.addmm_(centred, centred.T)
+        spectrum, vectors = torch.linalg.eigh(gram.cpu().double())
+        spectrum, vectors = spectrum.flip(0).clamp(min=0), vectors.flip(1)
+        rank = min(components, int((spectrum > 1e-7 * spectrum[0]).sum()))
+
+        weights, explained = torch.zeros(len(first), components), torch.zeros(components)
+        weights[:, :rank] = vectors[:, :rank] / spectrum[:rank].sqrt()
+        explained[:rank] = spectrum[:rank] / spectrum.sum()
+        weights = weights.to(first.device)
+        axes = {name: (values - means[name]).T @ weights for name, values in raw.items()}
+        return cls(axes, torch.stack([means[n] @ axes[n] for n in raw]).sum(0), explained)
+
+    def add(self, total: Tensor | None, name: str, values: Tensor) -> Tensor:
+        """Adds one hook point's share to a projection [rows, components], or begins one."""
+        return torch.addmm(-self.offset if total is None else total, values, self.axes[name])
+
+    def arrays(self) -> Arrays:
+        tensors = self.axes | {"offset": self.offset, "explained": self.explained}
+        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays, device: torch.device) -> Self:
+        tensors = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+        offset, explained = tensors.pop("offset"), tensors.pop("explained")
+        return cls(tensors, offset, explained)

@@ -1,0 +1,137 @@
+"""Turns each first pass into a few numbers a token, and checkpoints them."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.detect.features import FeatureReader
+from engine.detect.pca import Pca
+from engine.model.forward import require_finite
+from engine.runs.folder import Arrays, Run, chunk
+
+MAX_SPELLINGS = 8
+
+
+class Screening:
+    """A block's features are `ids`, `logprob`, and one projection for each view.
+
+    Until the PCA is fitted, a block's raw features stand in for them, under "view/hook name".
+    """
+
+    def __init__(self, run: Run, reader: FeatureReader, device: torch.device) -> None:
+        self._run, self._reader, self._device = run, reader, device
+        self._spellings = _spellings(run.vocabulary.texts).to(device)
+        self._batches: list[dict[str, Tensor]] = []
+        stored = {view: run.read(f"pca-{view}") for view in reader.views}
+        self.pcas = {view: Pca.from_arrays(a, device) for view, a in stored.items() if a}
+        if len(self.pcas) < len(stored):
+            self.pcas = {}
+            self._discard_projections()
+
+    def has(self, block: int) -> bool:
+        if self.pcas:
+            return self._run.read(chunk("features", block)) is not None
+        # The last block before the fit has no raw checkpoint, so it is always read again.
+        return self._run.read(chunk("raw", block)) is not None
+
+    def begin(self) -> None:
+        self._batches = []
+
+    def take(self, ids: list[int], first_pass: Callable[[], Tensor]) -> dict[str, Tensor]:
+        """Makes a batch's first pass, and keeps its features until `save`."""
+        batch = {"ids": torch.tensor(ids, device=self._device)}
+
+        def sink(view: str, name: str, values: Tensor) -> None:
+            if self.pcas:
+                batch[view] = self.pcas[view].add(batch.get(view), name, values)
+            else:
+                batch[f"{view}/{name}"] = values.clone()
+
+        logits = self._reader.read(first_pass, sink)
+        batch["logprob"] = self._log_probability(batch["ids"], logits)
+        for values in batch.values():
+            require_finite(values)
+        self._batches.append(batch)
+        return batch
+
+    def save(self, block: int) -> None:
+        features = _join(self._batches)
+        self._batches = []
+        fitting = [i for i, planned in enumerate(self._run.manifest.blocks) if planned.fits_pca]
+        if self.pcas or block != fitting[-1]:
+            self._write("features" if self.pcas else "raw", block, features)
+        else:
+            self._fit({i: self._read_raw(i) for i in fitting[:-1]} | {block: features})
+
+    def _fit(self, raw: dict[int, dict[str, Tensor]]) -> None:
+        sample, pcas = _join(list(raw.values())), {}
+        reduced = {"ids": sample["ids"], "logprob": sample["logprob"]}
+        for view in self._reader.views:
+            columns = {
+                key.removeprefix(f"{view}/"): values
+                for key, values in sample.items()
+                if key.startswith(f"{view}/")
+            }
+            pcas[view] = Pca.fit(columns, self._run.manifest.settings.components)
+            for name, values in columns.items():
+                reduced[view] = pcas[view].add(reduced.get(view), name, values)
+        start = 0
+        for block, features in raw.items():
+            end = start + len(features["ids"])
+            self._write("features", block, {k: values[start:end] for k, values in reduced.items()})
+            start = end
+        for view, pca in pcas.items():
+            self._run.write(f"pca-{view}", **pca.arrays())
+        self.pcas = pcas
+        for block in raw:
+            self._run.remove(chunk("raw", block))
+
+    def _log_probability(self, ids: Tensor, logits: Tensor) -> Tensor:
+        """[rows, 1]: that the reply opens with the token, whatever its case and spacing."""
+        spellings = self._spellings[ids]
+        usable = (spellings >= 0) & (spellings < logits.shape[1])
+        right = logits.gather(1, spellings * usable).float().masked_fill(~usable, -torch.inf)
+        total = logits.float().logsumexp(1, keepdim=True)
+        return (right.logsumexp(1, keepdim=True) - total).clamp(min=-100)
+
+    def _discard_projections(self) -> None:
+        """Whatever rests on a PCA that is gone would not fit the next one."""
+        self._run.remove("classifier")
+        for block in range(len(self._run.manifest.blocks)):
+            self._run.remove(chunk("features", block))
+            self._run.remove(chunk("scores", block))
+
+    def _write(self, kind: str, block: int, features: dict[str, Tensor]) -> None:
+        self._run.write(chunk(kind, block), **{k: v.cpu().numpy() for k, v in features.items()})
+
+    def _read_raw(self, block: int) -> dict[str, Tensor]:
+        return as_tensors(self._run.require(chunk("raw", block)), self._device)
+
+
+def as_tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+
+
+def _join(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    if len(parts) == 1:
+        return parts[0]
+    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+
+def _spellings(texts: list[str]) -> Tensor:
+    """[vocabulary, MAX_SPELLINGS]: each token, then the ones that differ from it only in case or
+    surrounding space, then -1."""
+    groups = defaultdict(list)
+    for token, text in enumerate(texts):
+        groups[text.strip().casefold()].append(token)
+    table = np.full((len(texts), MAX_SPELLINGS), -1)
+    table[:, 0] = np.arange(len(texts))
+    for group in (group for group in groups.values() if len(group) > 1):
+        for token in group:
+            others = [other for other in group[:MAX_SPELLINGS] if other != token]
+            others = others[: MAX_SPELLINGS - 1]
+            table[token, 1 : 1 + len(others)] = others
+    return torch.from_numpy(table)

@@ -1,0 +1,30 @@
+"""Makes any text safe to show: what would act on a terminal, or not show at all, is spelled out."""
+
+import re
+
+# Printable to Python, yet blank or without width on screen: joiners, fillers, variation selectors.
+_INVISIBLE = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
+    "\U000e0100-\U000e01ef]"
+)
+
+
+def visible(text: str) -> str:
+    """Token text or a reply. Backslashes are doubled, so that an escape means only one thing."""
+    return printable(text.replace("\\", "\\\\"))
+
+
+def printable(text: str) -> str:
+    """A message or a name, on one line."""
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else _escape(char) for char in text)
+    return _INVISIBLE.sub(lambda match: _escape(match[0]), text)
+
+
+def quoted(text: str) -> str:
+    """With its edges marked, since a leading space makes another token."""
+    return f'"{visible(text)}"'
+
+
+def _escape(char: str) -> str:
+    return char.encode("unicode_escape").decode("ascii")

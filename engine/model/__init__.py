@@ -1,0 +1,1 @@
+"""Loading a model, reading its vocabulary and running it."""

@@ -1,0 +1,48 @@
+"""How many rows go through the model at once."""
+
+from dataclasses import dataclass
+
+from engine.model import hardware
+from engine.model.loading import LanguageModel
+from engine.model.rows import Head
+from engine.probe import Probe
+
+# Positions in a pass beyond which the device gets no faster. A CPU gets slower, as activations
+# outgrow its caches.
+BEST_POSITIONS = {"cpu": 768, "mps": 4096, "cuda": 16384}
+CPU_BUDGET = 1 << 29
+
+
+@dataclass(frozen=True)
+class Batching:
+    first_pass: int  # rows in a first pass
+    open_rows: int  # undecided rows that go on together
+
+    def halved(self) -> "Batching":
+        return Batching(max(1, self.first_pass // 2), max(1, self.open_rows // 2))
+
+
+def choose_batching(model: LanguageModel, probe: Probe, head: Head, asked: int | None) -> Batching:
+    """Fits the memory that is free now. Powers of two, so that small changes to it change nothing:
+    in half precision, near-ties depend on the batch."""
+    if asked:
+        return Batching(asked, asked)
+    budget = hardware.free_memory(model.device) // 2
+    if model.device.type == "cpu":
+        budget = min(budget, CPU_BUDGET)
+    config, size = model.config, model.module.dtype.itemsize
+    rows = len(model.module.get_input_embeddings().get_parameter("weight"))
+    logits = rows * 4
+    scores = 3 * config.num_attention_heads * probe.longest * size
+    position = 24 * config.hidden_size * size + scores  # one layer's activations
+    first_pass = head.cache_bytes(probe.positions) + probe.positions * position + 2 * logits
+    open_row = head.cache_bytes(probe.positions + probe.max_new_tokens - 1) + position + logits
+    best = BEST_POSITIONS[model.device.type]
+    return Batching(
+        first_pass=_power_of_two(min(budget // 2 // first_pass, best * 3 // 2 // probe.positions)),
+        open_rows=_power_of_two(min(budget // open_row, best)),
+    )
+
+
+def _power_of_two(at_most: int) -> int:
+    return 1 << max(at_most, 1).bit_length() - 1

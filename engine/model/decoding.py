@@ -1,0 +1,149 @@
+"""Asks the model to repeat tokens, generating no more of a reply than its verdict needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from engine.model.batching import choose_batching
+from engine.model.forward import PATHS, PathName, require_finite
+from engine.model.loading import LanguageModel
+from engine.model.rows import Rows
+from engine.model.tokens import decode
+from engine.probe import Probe, judge
+from engine.steps import Steps
+
+# Called with a batch's ids and a function that makes its first pass and returns the logits.
+# It must call that function once. It returns which of the rows to test.
+Screen = Callable[[list[int], Callable[[], Tensor]], list[bool]]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: bool
+    reply: str  # as far as it was generated
+
+
+@dataclass
+class _Reply:
+    token: int
+    ids: list[int] = field(default_factory=list)
+
+
+def every_row(ids: list[int], first_pass: Callable[[], Tensor]) -> list[bool]:
+    first_pass()
+    return [True] * len(ids)
+
+
+class Decoder:
+    """Greedy decoding for one probe."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        texts: list[str],
+        probe: Probe,
+        path: PathName,
+        batch_size: int | None = None,
+    ) -> None:
+        self.model, self.texts, self.probe, self.path = model, texts, probe, path
+        self.head = PATHS[path](model.module, probe.head_ids)
+        self.batching = choose_batching(model, probe, self.head, batch_size)
+
+    def test(self, ids: list[int], screen: Screen = every_row) -> Steps[dict[int, Outcome]]:
+        """The outcome for each of `ids` that `screen` lets through."""
+        outcomes: dict[int, Outcome] = {}
+        parts: list[Rows] = []
+        waiting: list[list[_Reply]] = []
+        size = self.batching.first_pass
+        for start in range(0, len(ids), size):
+            rows, replies = self._first_step(ids[start : start + size], screen, outcomes)
+            if replies:
+                parts.append(rows)
+                waiting.append(replies)
+            yield
+            count = sum(map(len, waiting))
+            if count and (
+                start + size >= len(ids) or count + len(replies) > self.batching.open_rows
+            ):
+                yield from self._finish(parts, waiting, outcomes)
+                parts, waiting = [], []
+        return outcomes
+
+    def _first_step(
+        self, ids: list[int], screen: Screen, outcomes: dict[int, Outcome]
+    ) -> tuple[Rows, list[_Reply]]:
+        rows = self.head.start(len(ids))
+        prompts = self._tensor([[token, *self.probe.tail_ids] for token in ids])
+        chosen: list[int] = []
+
+        def first_pass() -> Tensor:
+            logits = rows.advance(prompts)
+            chosen.extend(_greedy(logits))
+            return logits
+
+        wanted = screen(ids, first_pass)
+        doubtful = []
+        for row, token in enumerate(ids):
+            if not wanted[row]:
+                continue
+            if chosen[row] == token and token not in self.probe.eos_ids:
+                outcomes[token] = Outcome(True, self.texts[token])
+            else:
+                doubtful.append(row)
+        replies = [_Reply(ids[row]) for row in doubtful]
+        still_open = self._settle(replies, [chosen[row] for row in doubtful], outcomes)
+        if still_open:
+            rows.keep([doubtful[place] for place in still_open])
+        return rows, [replies[place] for place in still_open]
+
+    def _finish(
+        self, parts: list[Rows], waiting: list[list[_Reply]], outcomes: dict[int, Outcome]
+    ) -> Steps[None]:
+        batches = parts[0].join(parts, room=self.probe.max_new_tokens - 1)
+        if len(batches) < len(waiting):
+            waiting = [[reply for replies in waiting for reply in replies]]
+        for rows, replies in zip(batches, waiting, strict=True):
+            while replies:
+                logits = rows.advance(self._tensor([reply.ids[-1:] for reply in replies]))
+                order = _fewest_moves(self._settle(replies, _greedy(logits), outcomes))
+                if 0 < len(order) < len(replies):
+                    rows.keep(order)
+                replies = [replies[row] for row in order]
+                yield
+
+    def _settle(
+        self, replies: list[_Reply], chosen: list[int], outcomes: dict[int, Outcome]
+    ) -> list[int]:
+        """Adds a token to each reply, records the certain outcomes, and returns the open rows."""
+        ended = [token in self.probe.eos_ids for token in chosen]
+        for reply, token, stop in zip(replies, chosen, ended, strict=True):
+            if not stop:
+                reply.ids.append(token)
+        texts = decode(self.model.tokenizer, [reply.ids for reply in replies])
+        still_open = []
+        for row, (reply, text) in enumerate(zip(replies, texts, strict=True)):
+            complete = ended[row] or len(reply.ids) == self.probe.max_new_tokens
+            passed = judge(self.probe.match, self.texts[reply.token], text, complete)
+            if passed is None:
+                still_open.append(row)
+            else:
+                outcomes[reply.token] = Outcome(passed, text)
+        return still_open
+
+    def _tensor(self, ids: list[list[int]]) -> Tensor:
+        return torch.tensor(ids, device=self.model.device)
+
+
+def _greedy(logits: Tensor) -> list[int]:
+    best, tokens = logits.max(-1)
+    require_finite(best)
+    return tokens.tolist()
+
+
+def _fewest_moves(kept: list[int]) -> list[int]:
+    """`kept`, ordered so that only rows beyond the new end move, into the gaps."""
+    staying = {row for row in kept if row < len(kept)}
+    movers = iter(kept[len(staying) :])
+    return [place if place in staying else next(movers) for place in range(len(kept))]

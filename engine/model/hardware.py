@@ -1,0 +1,66 @@
+"""Chooses the device and dtype, and measures memory."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from engine.errors import InputError
+from engine.settings import DtypeName
+
+# Below this many parameters float32 is cheap, and small models lose most in half precision.
+SMALL_MODEL = 1_000_000_000
+
+
+def choose_device(asked: str) -> torch.device:
+    cards, has_mps = torch.cuda.device_count(), torch.backends.mps.is_available()
+    if asked == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu")
+    device = torch.device(asked)
+    if (device.type == "cuda" and (device.index or 0) >= cards) or (asked == "mps" and not has_mps):
+        usable = ["cpu", *(f"cuda:{card}" for card in range(cards)), *(["mps"] if has_mps else [])]
+        raise InputError(f"There is no device '{asked}' here. Use --device {' or '.join(usable)}.")
+    return device
+
+
+def choose_dtype(device: torch.device, parameters: int, stored: object) -> DtypeName:
+    if device.type == "cpu" or parameters < SMALL_MODEL:
+        return "float32"
+    lacks_bfloat16 = device.type == "cuda" and not torch.cuda.is_bf16_supported(False)
+    return "float16" if stored == torch.float16 or lacks_bfloat16 else "bfloat16"
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process could still take on the device."""
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    limits = (limit - used_memory(device) for limit in _cgroup_limits())
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def used_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    return psutil.Process().memory_info().rss
+
+
+def _cgroup_limits() -> list[int]:
+    """Caps set by a container or a job scheduler, which the system's figures leave out."""
+    try:
+        group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+        files = [Path("/sys/fs/cgroup", folder, "memory.max") for folder in (group, *group.parents)]
+        limits = [file.read_text().strip() for file in files if file.exists()]
+    except OSError:
+        return []
+    return [int(limit) for limit in limits if limit != "max"]

@@ -1,0 +1,94 @@
+"""TransformerLens hook points on a stock model.
+
+A TransformerBridge would rewrite the model and rule out the shared head. So only its adapter is
+used, to learn which modules hold what in this architecture.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+from transformer_lens.hook_points import HookPoint
+from transformer_lens.model_bridge import generalized_components as components
+from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
+from transformers import PreTrainedModel
+from transformers.activations import ACT2FN
+
+# Finds an activation in a module's (inputs, output).
+Pick = Callable[[Any, Any], Tensor | None]
+
+
+@dataclass(frozen=True)
+class _Site:
+    module: nn.Module
+    pick: Pick
+    point: HookPoint
+
+
+class HookPoints:
+    """The points of the given layers that this architecture has, by their TransformerLens names."""
+
+    def __init__(self, model: PreTrainedModel, layers: list[int]) -> None:
+        self._sites: dict[str, _Site] = {}
+        self.activation: Callable[[Tensor], Tensor] = nn.Identity()
+        try:
+            config = build_bridge_config_from_hf(
+                model.config, type(model).__name__, model.name_or_path, model.dtype
+            )
+            adapter = ArchitectureAdapterFactory.select_architecture_adapter(config)
+            blocks = adapter.get_component_mapping()["blocks"]
+        except (ValueError, KeyError):
+            return  # TransformerLens does not know this architecture
+        self.activation = ACT2FN[adapter.cfg.act_fn]
+        for layer in layers:
+            for name, path, pick in _places(blocks.submodules):
+                try:
+                    module = model.get_submodule(f"{blocks.name}.{layer}.{path}")
+                except AttributeError:
+                    continue  # in a hybrid, not every layer has attention
+                point = HookPoint()
+                point.name = f"blocks.{layer}.{name}"
+                self._sites[point.name] = _Site(module, pick, point)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sites
+
+    @contextmanager
+    def hooks(self, hooks: dict[str, Callable[..., None]]) -> Iterator[None]:
+        """Calls each `function(activation, hook)` during forward passes inside the block."""
+        with ExitStack() as attached:
+            for name, function in hooks.items():
+                site = self._sites[name]
+                site.point.add_hook(function)
+                attached.callback(site.point.remove_hooks)
+                attached.enter_context(site.module.register_forward_hook(partial(_feed, site)))
+            yield
+
+
+def _feed(site: _Site, _: nn.Module, inputs: Any, output: Any) -> None:
+    if (activation := site.pick(inputs, output)) is not None:
+        site.point(activation)
+
+
+def _places(block: dict[str, Any]) -> Iterator[tuple[str, str, Pick]]:
+    """(hook name, module path in a block, where the activation is) for one architecture."""
+    if "attn" in block:
+        yield "attn.hook_pattern", block["attn"].name, lambda _, output: output[1]
+    mlp = block.get("mlp")
+    if not isinstance(mlp, components.MLPBridge):
+        return  # none, or a mixture of experts
+    prefix = f"{mlp.name}." if mlp.name else ""
+    paths = {role: f"{prefix}{part.name}" for role, part in mlp.submodules.items()}
+    if isinstance(mlp, components.JointGateUpMLPBridge):
+        fused = f"{prefix}gate_up_proj"
+        yield "mlp.hook_pre", fused, lambda _, output: output.chunk(2, -1)[0]
+        yield "mlp.hook_pre_linear", fused, lambda _, output: output.chunk(2, -1)[1]
+    elif "gate" in paths:
+        yield "mlp.hook_pre", paths["gate"], lambda _, output: output
+        yield "mlp.hook_pre_linear", paths["in"], lambda _, output: output
+    elif "out" in paths:
+        yield "mlp.hook_post", paths["out"], lambda inputs, _: inputs[0]

@@ -1,0 +1,168 @@
+"""The tuned forward path: all rows attend to one copy of the head's keys and values.
+
+It is an attention function registered with transformers, so the model's own code does the rest.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+NAME = "glitchprober_shared_head"
+
+KeysValues = dict[nn.Module, tuple[Tensor, Tensor]]  # each [rows, kv heads, positions, width]
+
+
+class SharedHead:
+    def __init__(self, model: PreTrainedModel, ids: list[int]) -> None:
+        self.model = model
+        self.layers: KeysValues = {}
+        self.length = 0
+        first = SharedRows(self)
+        first.advance(torch.tensor([ids], device=model.device))
+        self.layers = {
+            layer: (keys.contiguous(), values.contiguous())
+            for layer, (keys, values) in first.layers.items()
+        }
+        self.length = len(ids)
+
+    def start(self, count: int) -> "SharedRows":
+        return SharedRows(self)
+
+    def cache_bytes(self, positions: int) -> int:
+        whole = sum(keys.nbytes + values.nbytes for keys, values in self.layers.values())
+        return whole // self.length * positions
+
+
+class SharedRows:
+    """Holds only the positions after the head."""
+
+    def __init__(self, head: SharedHead) -> None:
+        self.head = head
+        self.layers: KeysValues = {}
+        self.length = 0
+        self._joined = False
+        self._masks: dict[int | None, Tensor] = {}
+
+    @torch.no_grad()
+    def advance(self, ids: Tensor) -> Tensor:
+        model, start = self.head.model, self.head.length + self.length
+        positions = torch.arange(start, start + ids.shape[1], device=ids.device)
+        stock, model.config._attn_implementation = model.config._attn_implementation, NAME
+        try:
+            logits: Tensor = model(
+                input_ids=ids,
+                position_ids=positions[None],
+                use_cache=False,
+                logits_to_keep=1,
+                shared_rows=self,
+            ).logits
+        finally:
+            model.config._attn_implementation = stock
+        self.length += ids.shape[1]
+        self._masks.clear()
+        return logits[:, -1]
+
+    def keep(self, order: list[int]) -> None:
+        device = self.head.model.device
+        if not self._joined:  # most rows go: copy the few, and free the rest
+            index = torch.tensor(order, device=device)
+            self.layers = {layer: (k[index], v[index]) for layer, (k, v) in self.layers.items()}
+            return
+        moves = [(place, row) for place, row in enumerate(order) if place != row]
+        places, rows = torch.tensor(moves, dtype=torch.long, device=device).reshape(-1, 2).T
+        for layer, (keys, values) in self.layers.items():
+            if moves:
+                for cache in (keys, values):
+                    cache[places, :, : self.length] = cache[rows, :, : self.length]
+            self.layers[layer] = keys[: len(order)], values[: len(order)]
+
+    @classmethod
+    def join(cls, parts: list[Self], room: int) -> list[Self]:
+        joined = cls(parts[0].head)
+        joined.length, joined._joined = parts[0].length, True
+        for layer in list(parts[0].layers):
+            keys, values = zip(*(part.layers.pop(layer) for part in parts), strict=True)
+            joined.layers[layer] = _stack(keys, room), _stack(values, room)
+        return [joined]
+
+    def extend(self, layer: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Stores a layer's new keys and values, and returns all that the rows hold for it."""
+        if not self.length:
+            self.layers[layer] = keys, values
+            return keys, values
+        end = self.length + keys.shape[2]
+        all_keys, all_values = (cache[:, :, :end] for cache in self.layers[layer])
+        all_keys[:, :, self.length :] = keys
+        all_values[:, :, self.length :] = values
+        return all_keys, all_values
+
+    def mask(self, scores: Tensor, window: int | None) -> Tensor:
+        """What to add to scores [..., new, all positions] to hide the future and the far past."""
+        if window not in self._masks:
+            new, total = scores.shape[-2:]
+            positions = torch.arange(total, device=scores.device)
+            age = positions[-new:, None] - positions
+            hidden = (age < 0) | (age >= (window or total))
+            self._masks[window] = scores.new_zeros(new, total).masked_fill_(hidden, -torch.inf)
+        return self._masks[window]
+
+
+def _stack(parts: tuple[Tensor, ...], room: int) -> Tensor:
+    _, heads, length, width = parts[0].shape
+    sizes = [len(part) for part in parts]
+    cache = parts[0].new_empty(sum(sizes), heads, length + room, width)
+    for place, part in zip(cache.split(sizes), parts, strict=True):
+        place[:, :, :length] = part
+    return cache
+
+
+def shared_head_attention(
+    module: nn.Module,
+    query: Tensor,  # [rows, heads, new, width]
+    key: Tensor,  # [rows, kv heads, new, width]
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    shared_rows: SharedRows,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output [rows, new, heads, width] and pattern [rows, heads, new, positions]."""
+    rows, heads, new, width = query.shape
+    kv_heads, shared = key.shape[1], shared_rows.head.length
+    keys, values = shared_rows.extend(module, key, value)
+    head_keys, head_values = shared_rows.head.layers.get(module) or (key[:, :, :0], value[:, :, :0])
+
+    # Query heads that share a kv head go through each product together. Against the head, so do
+    # all rows: one large product in place of many small ones.
+    query = query * (width**-0.5 if scaling is None else scaling)
+    on_head = query.transpose(0, 1).reshape(kv_heads, -1, width) @ head_keys[0].mT
+    on_own = query.reshape(rows, kv_heads, -1, width) @ keys.mT
+    scores = torch.cat(  # [heads, rows, new, positions]
+        [on_head.view(heads, rows, new, shared), on_own.view(rows, heads, new, -1).transpose(0, 1)],
+        dim=-1,
+    )
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    if new > 1 or sliding_window:
+        scores += shared_rows.mask(scores, sliding_window)
+    positions = scores.shape[-1]
+    if s_aux is not None:  # an attention sink takes its share and contributes nothing
+        scores = torch.cat([scores, s_aux.view(-1, 1, 1, 1).expand(-1, rows, new, 1)], dim=-1)
+    pattern = scores.softmax(-1)[..., :positions]
+
+    own_pattern = pattern[..., shared:].transpose(0, 1)
+    output = own_pattern.reshape(rows, kv_heads, -1, positions - shared) @ values
+    output = output.view(rows, heads, new, -1).transpose(1, 2)
+    if shared:
+        from_head = pattern[..., :shared].reshape(kv_heads, -1, shared) @ head_values[0]
+        output = output + from_head.view(heads, rows, new, -1).permute(1, 2, 0, 3)
+    return output.contiguous(), pattern.transpose(0, 1)
+
+
+AttentionInterface.register(NAME, shared_head_attention)

@@ -1,0 +1,120 @@
+"""Which model a name or folder means, pinned so that a changed model is never mistaken for it."""
+
+import fnmatch
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import orjson
+import xxhash
+from huggingface_hub import constants, errors, hf_hub_download
+
+from engine.errors import InputError, first_line
+from engine.steps import Steps, in_background, result_of
+
+# Files that decide how a model behaves. Notes or exports saved beside them change nothing.
+WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")  # in order of preference
+SUPPORT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "tekken.json",
+    "*.model",
+    "*.tiktoken",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a Hugging Face name, or an absolute path
+    revision: str  # the commit, or a fingerprint of the folder's files
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_absolute()
+
+
+def model_files(names: list[str], with_code: bool) -> list[str]:
+    """Those of `names` that transformers loads: one set of weights, and what goes with it."""
+    names = sorted(name for name in names if "/" not in name)
+    weights = next(filter(None, (fnmatch.filter(names, kind) for kind in WEIGHT_FILES)), [])
+    support = (*SUPPORT_FILES, "*.py") if with_code else SUPPORT_FILES
+    return [n for n in names if any(fnmatch.fnmatch(n, kind) for kind in support)] + weights
+
+
+def resolve(model: str) -> Steps[Source]:
+    """The model as it is now."""
+    model = model.strip()
+    if not model:
+        raise InputError("Name a model: a Hugging Face name or a folder.")
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    if folder.is_dir():
+        return Source(str(folder.resolve()), (yield from _fingerprint(folder)))
+    if folder.exists():
+        raise InputError(f"{model} is a file. Give the folder that holds the model's config.json.")
+    # This also falls back to the cached revision when there is no network.
+    request = in_background(lambda: hf_hub_download(model, "config.json"))
+    try:
+        return Source(model, Path((yield from result_of(request))).parent.name)
+    except (OSError, ValueError, errors.EntryNotFoundError) as error:
+        raise hub_refusal(model, error) from error
+
+
+def _fingerprint(folder: Path) -> Steps[str]:
+    """Reads every byte, since a repair or a fine-tune may change a single row."""
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} has no config.json, so it is not a transformers model folder.")
+    digest = xxhash.xxh3_128()
+    try:
+        for name in model_files([p.name for p in folder.iterdir() if p.is_file()], False):
+            digest.update(os.fsencode(name))
+            with (folder / name).open("rb") as file:
+                while piece := file.read(1 << 24):
+                    digest.update(piece)
+                    yield
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    return digest.hexdigest()
+
+
+def hub_refusal(model: str, error: BaseException) -> InputError:
+    """Why Hugging Face did not hand over `model`, and the way out."""
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(
+            f"{model} is gated. Accept its terms at https://huggingface.co/{model}, "
+            "then sign in with `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return InputError(f"{model} has no config.json, so it is not a transformers model.")
+    if isinstance(error, errors.HFValidationError):
+        return InputError(f"'{model}' is neither a folder nor a Hugging Face name (owner/model).")
+    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+        return InputError(
+            f"There is no folder '{model}', and Hugging Face has no such model that you may read. "
+            "Check the spelling; for a private model, sign in with `hf auth login`."
+        )
+    return InputError(
+        f"{model} is not in the local cache, and fetching it failed ({first_line(error)}). "
+        "Check the network, or give a model folder."
+    )
+
+
+def cached_models() -> list[str]:
+    """Names of the causal language models in the Hugging Face cache."""
+    names = set()
+    for config in Path(constants.HF_HUB_CACHE).glob("models--*/snapshots/*/config.json"):
+        try:
+            classes = str(orjson.loads(config.read_bytes()).get("architectures"))
+        except (OSError, orjson.JSONDecodeError):
+            continue  # another program's broken download
+        has_weights = any(any(config.parent.glob(kind)) for kind in WEIGHT_FILES)
+        if has_weights and ("ForCausalLM" in classes or "LMHeadModel" in classes):
+            names.add(config.parents[2].name.removeprefix("models--").replace("--", "/"))
+    return sorted(names, key=str.casefold)

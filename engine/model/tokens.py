@@ -1,0 +1,125 @@
+"""Reads a model's vocabulary: each token's text, and whether testing it has a meaning."""
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from engine.model.indicator import embedding_indicator
+from engine.model.loading import LanguageModel
+from engine.vocabulary import Flags, Vocabulary
+
+REPLACEMENT = "\ufffd"
+# How a real U+FFFD is written in a vocabulary: as itself, or as its three bytes in byte-level BPE.
+REPLACEMENT_SPELLINGS = (REPLACEMENT, "ï¿½")
+# Bytes that no UTF-8 text holds, as byte-level BPE and SentencePiece write them.
+IMPOSSIBLE_BYTES = {
+    spelling for b in (0xC0, 0xC1, *range(0xF5, 0x100)) for spelling in (chr(b), f"<0x{b:02X}>")
+}
+# A token counts as reachable if its text yields it in one of these surroundings.
+CONTEXTS = ("{}", "\n{}", "{}x", "a{}", "1{} x")
+BATCH = 8192
+
+
+def decode(tokenizer: PreTrainedTokenizerBase, sequences: list[list[int]]) -> list[str]:
+    """Without clean-up, and with special tokens kept."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        texts: list[str] = backend.decode_batch(sequences, skip_special_tokens=False)
+        return texts
+    return [str(tokenizer.decode(ids, clean_up_tokenization_spaces=False)) for ids in sequences]
+
+
+def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
+    """Without the special tokens that the tokenizer would add."""
+    batches = (texts[start : start + BATCH] for start in range(0, len(texts), BATCH))
+    return [
+        ids for batch in batches for ids in tokenizer(batch, add_special_tokens=False)["input_ids"]
+    ]
+
+
+def read_vocabulary(model: LanguageModel) -> Vocabulary:
+    tokenizer = model.tokenizer
+    inputs = model.module.get_input_embeddings().get_parameter("weight")
+    rows = len(inputs)
+    pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
+    known = [index for index in range(rows) if index in pieces]
+
+    # Decoded behind another token, since a first token loses its leading space.
+    anchor = encode(tokenizer, ["a"])[0]
+    skip = len(decode(tokenizer, [anchor])[0])
+    texts = [""] * rows
+    for index, text in zip(known, decode(tokenizer, [[*anchor, i] for i in known]), strict=True):
+        texts[index] = text[skip:]
+
+    template_ids = [index for index in _template_markers(tokenizer) if index < rows]
+    control = {*tokenizer.all_special_ids, *template_ids}
+    reasons = {}
+    for index, text in enumerate(texts):
+        if index not in pieces:
+            reasons[index] = "padding"
+        elif index in control:
+            reasons[index] = "control"
+        elif REPLACEMENT in text and _is_partial(text, pieces[index]):
+            reasons[index] = "partial-utf8"
+        elif not text.strip():
+            reasons[index] = "blank"
+
+    testable = np.array([index not in reasons for index in range(rows)])
+    outputs = model.module.get_output_embeddings()
+    tied = outputs is not None and outputs.weight.data_ptr() == inputs.data_ptr()
+    return Vocabulary(
+        texts=texts,
+        reasons=reasons,
+        unreachable=_unreachable(tokenizer, texts, pieces, reasons),
+        indicator=embedding_indicator(inputs, tied, testable),
+        template_ids=template_ids,
+        beyond_matrix=sorted(index for index in pieces if index >= rows),
+    )
+
+
+def _is_partial(text: str, piece: str) -> bool:
+    """Whether decoding put in a U+FFFD that the token does not hold."""
+    return text.count(REPLACEMENT) > sum(map(piece.count, REPLACEMENT_SPELLINGS))
+
+
+def _template_markers(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Added tokens that the chat template names, or puts together from a role."""
+    if not tokenizer.chat_template:
+        return []
+    written = str(tokenizer.chat_template)
+    turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+    for conversation in (turns, turns[1:]):
+        try:
+            written += str(
+                tokenizer.apply_chat_template(
+                    conversation, tokenize=False, add_generation_prompt=True
+                )
+            )
+        except Exception:  # a template may refuse a system turn, in a way of its own choosing
+            continue
+    # An added word such as "content" occurs in any template's code without being a marker.
+    return sorted(
+        index
+        for index, token in tokenizer.added_tokens_decoder.items()
+        if token.content.strip()
+        and token.content in written
+        and (token.special or not token.content.strip().isalnum())
+    )
+
+
+def _unreachable(
+    tokenizer: PreTrainedTokenizerBase,
+    texts: list[str],
+    pieces: dict[int, str],
+    reasons: dict[int, str],
+) -> Flags:
+    flags = np.zeros(len(texts), dtype=bool)
+    doubtful = []
+    for index in range(len(texts)):
+        if reasons.get(index) == "partial-utf8":  # it has no text to encode
+            flags[index] = not IMPOSSIBLE_BYTES.isdisjoint([pieces[index], *pieces[index]])
+        else:
+            doubtful.append(index)
+    for context in CONTEXTS:
+        encoded = encode(tokenizer, [context.format(texts[index]) for index in doubtful])
+        doubtful = [index for index, ids in zip(doubtful, encoded, strict=True) if index not in ids]
+    flags[doubtful] = True
+    return flags

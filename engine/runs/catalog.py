@@ -1,0 +1,118 @@
+"""Where runs live, what they are called, and which one a user means."""
+
+import hashlib
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import orjson
+from platformdirs import user_data_path
+
+from engine.errors import InputError
+from engine.progress import State
+from engine.runs.folder import Run, chunk
+from engine.settings import EXECUTION_SETTINGS, Settings
+from engine.vocabulary import Verdict
+from profiles.probe import ProbeSpec
+
+
+@dataclass(frozen=True)
+class Overview:
+    run: Run
+    state: State
+    counts: dict[str, int]
+
+
+def runs_folder() -> Path:
+    home = os.environ.get("GLITCHPROBER_HOME") or user_data_path("glitchprober", appauthor=False)
+    return Path(home).expanduser().absolute() / "runs"
+
+
+def run_for(model: str, revision: str, settings: Settings, probe: ProbeSpec, fresh: bool) -> Run:
+    """The latest run of exactly this scan; or a new one, if there is none or `fresh` is set."""
+    identity = [
+        model,
+        revision,
+        settings.model_dump(exclude={"probe", *EXECUTION_SETTINGS}, exclude_defaults=True),
+        probe.model_dump(exclude={"description"}, exclude_defaults=True),
+    ]
+    digest = hashlib.sha256(orjson.dumps(identity, option=orjson.OPT_SORT_KEYS)).hexdigest()
+    label = re.sub(r"[^A-Za-z0-9._]+", "-", f"{Path(model).name[:48]}-{probe.name[:24]}")
+    stem = f"{label.lstrip('.-')}-{digest[:10]}"
+    paths = runs_folder().glob(f"{stem}*")
+    suffixes = (re.fullmatch(r"(?:-([0-9]+))?", p.name.removeprefix(stem)) for p in paths)
+    latest = max((int(match[1] or 1) for match in suffixes if match), default=0)
+    number = latest + 1 if fresh else latest
+    return Run(runs_folder() / (f"{stem}-{number}" if number > 1 else stem))
+
+
+def all_runs() -> tuple[list[Run], list[str]]:
+    """The readable runs, newest first, and what is wrong with each of the others."""
+    dated, complaints = [], []
+    for run in filter(Run.exists, map(Run, runs_folder().glob("*"))):
+        try:
+            dated.append((run.manifest.created, run))
+        except InputError as error:
+            complaints.append(str(error))
+    return [run for _, run in sorted(dated, key=lambda pair: -pair[0])], complaints
+
+
+def named_run(text: str) -> Run | None:
+    """The run with this folder or name."""
+    if not text:
+        return None
+    candidates = (Run(_absolute(text)), Run(runs_folder() / text))
+    return next(filter(Run.exists, candidates), None)
+
+
+def find_run(text: str) -> Run:
+    """By folder, then by name, then by model: its latest whole scan, else its latest run."""
+    if run := named_run(text):
+        return run
+    names = (text, str(_absolute(text))) if text else ()
+    runs = [run for run in all_runs()[0] if run.manifest.model in names]
+    if not runs:
+        raise InputError(f"There is no run of '{text}'. `glitchprober runs` lists them all.")
+    return next((run for run in runs if not overview(run).counts["unchecked"]), runs[0])
+
+
+def overview(run: Run) -> Overview:
+    manifest = run.manifest
+    progress = run.read_progress()  # before the chunks, so that "finished" covers them all
+    counts = np.zeros(len(Verdict), dtype=np.int64)
+    complete = True
+    for block in range(len(manifest.blocks)):
+        if labels := run.read(chunk("labels", block), "verdicts"):
+            counts += np.bincount(labels["verdicts"], minlength=len(Verdict))
+        else:
+            complete = False
+    counts[Verdict.untestable] = manifest.untestable
+    counts[Verdict.unchecked] = manifest.rows - counts.sum()
+    return Overview(run, state_of(run, progress and progress.state, complete), named_counts(counts))
+
+
+def state_of(run: Run, reported: State | None, complete: bool) -> State:
+    if reported == "finished" and complete:
+        return "finished"
+    if run.is_locked():
+        return "running"
+    return "failed" if reported == "failed" else "interrupted"
+
+
+def named_counts(counts: np.ndarray) -> dict[str, int]:
+    return {verdict.name: int(counts[verdict]) for verdict in Verdict}
+
+
+def delete_run(run: Run) -> None:
+    if not (lock := run.try_lock()):
+        raise InputError(f"{run.name} is running. First: glitchprober stop {run.name}")
+    (run.path / "manifest.json").unlink()  # first, so that a break leaves no half of a run
+    lock.release()
+    shutil.rmtree(run.path)
+
+
+def _absolute(text: str) -> Path:
+    return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111 (pathlib's raises on ~unknown)

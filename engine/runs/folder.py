@@ -1,0 +1,165 @@
+"""A run's files. One job writes, under a lock that dies with it; anyone may read."""
+
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import orjson
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from engine.errors import InputError, JobError
+from engine.progress import Progress
+from engine.runs.manifest import FORMAT_VERSION, KIND, Manifest
+from engine.vocabulary import Vocabulary
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.log = path / "log.txt"
+        self.tokenizer_folder = path / "tokenizer"
+        self.stop_request = path / "stop"
+
+    def exists(self) -> bool:
+        """A folder becomes a run when its manifest is written."""
+        try:
+            with (self.path / "manifest.json").open("rb") as file:
+                return KIND.encode() in file.read(256) or self._file("vocabulary").exists()
+        except (OSError, ValueError):
+            return False
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        try:
+            fields = orjson.loads((self.path / "manifest.json").read_bytes())
+            if fields["format_version"] > FORMAT_VERSION:
+                raise InputError(
+                    f"Run {self.name} was made by a newer glitchprober. Upgrade to open it."
+                )
+            return Manifest.model_validate(fields)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise self._damaged("manifest.json") from error
+
+    def create(self, manifest: Manifest, vocabulary: Vocabulary) -> None:
+        for leftover in list(self.path.rglob("*.npz")):  # of a deletion that broke off
+            leftover.unlink()
+        self.write(
+            "vocabulary",
+            texts=pack(vocabulary.texts),
+            reasons=pack(list(vocabulary.reasons.items())),
+            unreachable=vocabulary.unreachable,
+            indicator=vocabulary.indicator,
+            template_ids=pack(vocabulary.template_ids),
+            beyond_matrix=pack(vocabulary.beyond_matrix),
+        )
+        with replacing(self.path / "manifest.json") as file:
+            file.write(orjson.dumps(manifest.model_dump()))
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        if (stored := self.read("vocabulary")) is None:
+            raise self._damaged("vocabulary.npz")
+        return Vocabulary(
+            texts=unpack(stored["texts"]),
+            reasons=dict(unpack(stored["reasons"])),
+            unreachable=stored["unreachable"],
+            indicator=stored["indicator"],
+            template_ids=unpack(stored["template_ids"]),
+            beyond_matrix=unpack(stored["beyond_matrix"]),
+        )
+
+    def write(self, name: str, /, **arrays: Any) -> None:
+        self._file(name).parent.mkdir(exist_ok=True)
+        with replacing(self._file(name)) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+
+    def read(self, name: str, *keys: str) -> Arrays | None:
+        """The named arrays, or all. None if the file is missing or fails its checksum."""
+        try:
+            with self._file(name).open("rb") as file, np.load(file) as stored:
+                return {key: stored[key] for key in keys or stored.files}
+        except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError, KeyError):
+            return None
+
+    def require(self, name: str) -> Arrays:
+        """A file that this job has just written or checked."""
+        if (stored := self.read(name)) is None:
+            raise JobError(f"{self._file(name)} cannot be read back. Resume to compute it again.")
+        return stored
+
+    def remove(self, name: str) -> None:
+        self._file(name).unlink(missing_ok=True)
+
+    def write_progress(self, progress: Progress) -> None:
+        with replacing(self.path / "progress.json", durable=progress.state != "running") as file:
+            file.write(orjson.dumps(progress.model_dump()))
+
+    def read_progress(self) -> Progress | None:
+        """As the last job left it. A job that was killed still says "running"."""
+        try:
+            return Progress.model_validate_json((self.path / "progress.json").read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def try_lock(self, patience: float = 0.5) -> FileLock | None:
+        """The writer's lock, or None if a job holds it. Readers hold it only for an instant."""
+        lock = FileLock(self.path / "lock", thread_local=False)
+        try:
+            lock.acquire(timeout=patience, poll_interval=0.01)
+        except Timeout:
+            return None
+        return lock
+
+    def is_locked(self) -> bool:
+        if not (self.path / "lock").exists() or not os.access(self.path, os.W_OK):
+            return False
+        if lock := self.try_lock(patience=0.03):
+            lock.release()
+        return lock is None
+
+    def _file(self, name: str) -> Path:
+        return self.path / f"{name}.npz"
+
+    def _damaged(self, file: str) -> InputError:
+        return InputError(
+            f"{self.path / file} is damaged. Scan again with --fresh, or delete the run."
+        )
+
+
+def chunk(kind: str, block: int) -> str:
+    """The name of a block's labels, features, raw features or scores."""
+    return f"chunks/{kind}-{block:05d}"
+
+
+def pack(value: list[Any] | Mapping[str, Any]) -> NDArray[np.uint8]:
+    """JSON as an array, since numpy's own strings drop trailing NULs."""
+    return np.frombuffer(orjson.dumps(value), dtype=np.uint8)
+
+
+def unpack(array: NDArray[np.uint8]) -> Any:
+    return orjson.loads(array.tobytes())
+
+
+@contextmanager
+def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
+    """Writes a file whole or not at all."""
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,57 @@
+"""Everything that makes a resumed scan the same scan. Written once, before the first block."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from engine.probe import Probe
+from engine.settings import DtypeName, Settings
+
+KIND = "glitchprober-run"
+FORMAT_VERSION = 1
+
+BlockStage = Literal["suspects", "sample", "screen"]
+
+
+class Block(BaseModel, frozen=True):
+    """The unit of work and of checkpointing."""
+
+    stage: BlockStage
+    ids: list[int]
+    fits_pca: bool = False
+
+
+class Control(BaseModel, frozen=True):
+    """How a probe did on common words."""
+
+    probe: str
+    passed: int
+    tested: int
+    fit: bool
+
+    @property
+    def rate(self) -> float:
+        return self.passed / self.tested
+
+    def __str__(self) -> str:
+        return f"{self.probe} passes {self.passed} of {self.tested} common words ({self.rate:.0%})"
+
+
+class Manifest(BaseModel, frozen=True):
+    kind: str = KIND
+    format_version: int = FORMAT_VERSION
+    created: float
+    model: str
+    revision: str
+    dtype: DtypeName
+    forward: str
+    settings: Settings
+    probe: Probe
+    confirmation: list[Probe]
+    controls: list[Control]  # the scan's probe first
+    key_layers: list[int]
+    hook_points: list[str]  # empty when the scan has no classifier
+    notes: list[str]
+    rows: int
+    untestable: int
+    blocks: list[Block]

@@ -1,0 +1,152 @@
+"""What a run has found so far, read from its folder."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from engine.progress import Progress, State
+from engine.runs.catalog import named_counts, state_of
+from engine.runs.folder import Run, chunk, unpack
+from engine.runs.metrics import Confusion
+from engine.vocabulary import UNTRAINED_BELOW, Flags, Floats, Ids, Verdict
+
+
+@dataclass(frozen=True)
+class Training:
+    """What came of fitting the classifier on the sample."""
+
+    feature_sets: list[str]  # one SVM each; the first gives a token's `score`
+    obstacle: str | None  # why there is no SVM
+    ids: Ids
+    plane: Floats  # [sample, 2]: the first two components of the paper's features
+    explained: Floats  # each component's share of the variance
+
+
+class Results:
+    """`refresh` takes in what was written since. One thread may refresh while another reads."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.manifest, self.vocabulary = run, run.manifest, run.vocabulary
+        self.verdicts = np.full(len(self.vocabulary), Verdict.unchecked, dtype=np.int8)
+        self.verdicts[list(self.vocabulary.reasons)] = Verdict.untestable
+        # The reply to the scan's probe, then to each confirmation probe until one passed.
+        self.replies: dict[int, list[str]] = {}
+        self.scores: dict[str, Floats] = {}  # by feature set; NaN where there is none
+        self.training: Training | None = None
+        self.progress = Progress()
+        self.state: State = "interrupted"
+        self.labelled: set[int] = set()  # blocks
+        self.scored: set[int] = set()
+        self.refresh()
+
+    @property
+    def version(self) -> tuple[object, ...]:
+        """Changes when the results do."""
+        return self.run.path, len(self.labelled), len(self.scored), bool(self.training), self.state
+
+    def refresh(self) -> None:
+        progress = self.run.read_progress()  # before the chunks, so that "finished" covers them all
+        self.refresh_chunks()
+        self.progress = progress or self.progress
+        complete = len(self.labelled) == len(self.manifest.blocks)
+        self.state = state_of(self.run, progress and progress.state, complete)
+
+    def refresh_chunks(self) -> None:
+        blocks = range(len(self.manifest.blocks))
+        for block in blocks:
+            if block not in self.labelled:
+                self._take_labels(block)
+        self.training = self.training or self._read_training()
+        for block in blocks if self.scores else ():
+            if block in self.labelled and block not in self.scored:
+                self._take_scores(block)
+
+    def _take_labels(self, block: int) -> None:
+        if labels := self.run.read(chunk("labels", block)):
+            self.replies.update(zip(labels["ids"].tolist(), unpack(labels["replies"]), strict=True))
+            self.verdicts[labels["ids"]] = labels["verdicts"]
+            self.labelled.add(block)
+
+    def _take_scores(self, block: int) -> None:
+        if stored := self.run.read(chunk("scores", block)):
+            for name, scores in self.scores.items():
+                scores[stored["ids"]] = stored[name]
+            self.scored.add(block)
+
+    def _read_training(self) -> Training | None:
+        if not (stored := self.run.read("classifier", "about", "ids", "plane", "explained")):
+            return None
+        training = Training(**unpack(stored.pop("about")), **stored)
+        self.scores = {
+            name: np.full(len(self.vocabulary), np.nan, dtype=np.float32)
+            for name in training.feature_sets
+        }
+        return training
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return named_counts(np.bincount(self.verdicts, minlength=len(Verdict)))
+
+    @property
+    def tested(self) -> Flags:
+        return self.verdicts <= Verdict.glitch
+
+    @property
+    def failed(self) -> Flags:
+        return np.isin(self.verdicts, (Verdict.fragile, Verdict.glitch))
+
+    @property
+    def undertrained(self) -> Flags:
+        """Glitch tokens, and control tokens, whose embedding looks untrained."""
+        flagged: Flags = (self.verdicts == Verdict.glitch) | self._control
+        return flagged & (self.vocabulary.indicator < UNTRAINED_BELOW)
+
+    @property
+    def broken_template_ids(self) -> list[int]:
+        """Untrained control tokens that every chat prompt contains."""
+        undertrained = self.undertrained
+        return [token for token in self.vocabulary.template_ids if undertrained[token]]
+
+    @property
+    def score(self) -> Floats:
+        none = np.full(len(self.vocabulary), np.nan, dtype=np.float32)
+        return next(iter(self.scores.values()), none)
+
+    def worst_first(self) -> Ids:
+        """Under-trained tokens, then by verdict; within each, the least trained embedding first."""
+        ranks = np.empty(len(Verdict), dtype=np.int8)
+        ranks[[Verdict.glitch, Verdict.fragile, Verdict.normal]] = 1, 2, 3
+        ranks[[Verdict.unchecked, Verdict.untestable]] = 4, 5
+        rank = np.where(self.undertrained, 0, ranks[self.verdicts]).astype(np.int8)
+        rank[self.broken_template_ids] = -1
+        order: Ids = self._by_indicator[np.argsort(rank[self._by_indicator], kind="stable")]
+        return order
+
+    def cross_validated(self, feature_set: str) -> Confusion | None:
+        """On the sample, each token scored by an SVM that was fitted without it."""
+        return self._confusion(feature_set, self._in_stage("sample"))
+
+    def held_out(self, feature_set: str) -> Confusion | None:
+        """On all tokens outside the sample, once each of them is tested."""
+        return self._confusion(feature_set, self._in_stage("screen"))
+
+    def _confusion(self, feature_set: str, ids: Ids) -> Confusion | None:
+        scores = self.scores[feature_set][ids]
+        if not len(ids) or not self.tested[ids].all() or np.isnan(scores).any():
+            return None
+        return Confusion.of(scores > 0, self.failed[ids])
+
+    def _in_stage(self, stage: str) -> Ids:
+        blocks = (block.ids for block in self.manifest.blocks if block.stage == stage)
+        return np.array([token for ids in blocks for token in ids], dtype=np.int64)
+
+    @cached_property
+    def _by_indicator(self) -> Ids:
+        return np.argsort(self.vocabulary.indicator, kind="stable")
+
+    @cached_property
+    def _control(self) -> Flags:
+        flags = np.zeros(len(self.vocabulary), dtype=bool)
+        flags[[i for i, reason in self.vocabulary.reasons.items() if reason == "control"]] = True
+        return flags

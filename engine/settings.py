@@ -1,0 +1,138 @@
+"""A scan's settings: one definition behind the options, the app's form and the manifest."""
+
+import re
+from collections.abc import Mapping
+from typing import Literal, get_args
+
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from engine.errors import InputError
+from profiles.reading import describe
+
+StrategyName = Literal["full", "paper", "exhaustive"]
+DtypeName = Literal["float32", "bfloat16", "float16"]
+FeatureKind = Literal["attention", "gate", "data"]
+
+# These change how a scan runs and not what it finds, so they never make another run.
+EXECUTION_SETTINGS = {"device", "batch_size", "trust_remote_code"}
+
+
+class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    probe: str = Field(
+        default="echo",
+        description="How to ask: echo, paper, paper-literal, authors, or a TOML file.",
+    )
+    strategy: StrategyName = Field(
+        default="full",
+        description="full tests every token and measures the SVM; paper tests only what the "
+        "SVM flags; exhaustive tests every token without an SVM.",
+    )
+    ids: str | None = Field(
+        default=None, description="Only these tokens, such as 100-199,4000. Default: all."
+    )
+    seed: int = Field(default=0, ge=0, lt=2**32, description="Seed of the random sample.")
+    device: str = Field(
+        default="auto", description="auto, cpu, mps, cuda, or one card such as cuda:1."
+    )
+    dtype: Literal["auto", DtypeName] = Field(
+        default="auto", description="auto is float32 on a CPU and for small models."
+    )
+    skip_control: bool = Field(
+        default=False, description="Scan even if the model fails the probe on common words."
+    )
+    sample_rate: float = Field(
+        default=0.1, gt=0, le=1, description="Share of the tokens that train the SVM (γ)."
+    )
+    components: int = Field(default=75, ge=1, le=1024, description="Dimensions that PCA keeps (P).")
+    svm_c: float = Field(default=1.0, gt=0, le=1000, description="The SVM's penalty on errors (C).")
+    svm_degree: int = Field(default=3, ge=1, le=8, description="Degree of the SVM's polynomial.")
+    key_layers: str | None = Field(
+        default=None,
+        description="Layers to read features from, such as 19-28. Default: the model's profile.",
+    )
+    features: str = Field(
+        default="attention,gate,data",
+        description="What to read there: attention patterns, MLP gate, MLP data.",
+    )
+    block_size: int | None = Field(
+        default=None, ge=1, description="Tokens between checkpoints. Default: some seconds' worth."
+    )
+    batch_size: int | None = Field(
+        default=None, ge=1, description="Tokens in a forward pass. Default: what memory allows."
+    )
+    trust_remote_code: bool = Field(
+        default=False, description="Run the Python code that comes with the model."
+    )
+
+    @field_validator("ids", "key_layers")
+    @classmethod
+    def _canonical_ranges(cls, text: str | None) -> str | None:
+        if text is None:
+            return None
+        return ",".join(
+            f"{span[0]}-{span[-1]}" if span[0] != span[-1] else str(span[0])
+            for span in parse_ranges(text)
+        )
+
+    @field_validator("features")
+    @classmethod
+    def _canonical_features(cls, text: str) -> str:
+        known = get_args(FeatureKind)
+        asked = set(text.replace(",", " ").split())
+        if not asked or not asked.issubset(known):
+            raise ValueError(f"should be one or more of {','.join(known)}")
+        return ",".join(kind for kind in known if kind in asked)
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, text: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", text):
+            raise ValueError("should be auto, cpu, mps, cuda or cuda:N")
+        return text
+
+
+def option_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def make_settings(values: Mapping[str, object]) -> Settings:
+    """Settings from what a user typed."""
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        faults = (
+            f"Bad {option_name(field)} '{values[field]}': {cause[0].lower()}{cause[1:]}."
+            for field, cause in describe(error)
+        )
+        raise InputError(" ".join(faults)) from error
+
+
+def parse_ranges(text: str) -> list[range]:
+    """`100-199,4000` as sorted, merged ranges. Both ends are included."""
+    spans = []
+    for part in text.strip().strip(",").split(","):
+        match = re.fullmatch(r"\s*([0-9]+)\s*(?:[-–]\s*([0-9]+)\s*)?", part)
+        if not match:
+            raise ValueError(f"'{part}' is not a number or a range such as 100-199")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last < first:
+            raise ValueError(f"the range {first}-{last} ends before it starts")
+        spans.append((first, last + 1))
+    merged: list[range] = []
+    for start, stop in sorted(spans):
+        if merged and start <= merged[-1].stop:
+            merged[-1] = range(merged[-1].start, max(stop, merged[-1].stop))
+        else:
+            merged.append(range(start, stop))
+    return merged
+
+
+def expand_ranges(text: str, count: int, setting: str) -> list[int]:
+    """The numbers in `text`, which must all be below `count`."""
+    spans = parse_ranges(text)
+    if spans[-1].stop > count:
+        raise InputError(
+            f"{option_name(setting)} goes up to {spans[-1][-1]}, "
+            f"but this model has only 0 to {count - 1}."
+        )
+    return [number for span in spans for number in span]

@@ -1,0 +1,3 @@
+from gp_tui.cli import main
+
+main()

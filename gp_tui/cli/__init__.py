@@ -1,0 +1,50 @@
+"""The command line. Each command parses, calls the engine, and prints."""
+
+import os
+import sys
+from importlib.metadata import version
+
+import typer
+
+from engine.errors import InputError
+from gp_tui.cli import delete, export, open_app, resume, runs, scan, stop
+from gp_tui.cli.output import ExitCode, complain
+from profiles.reading import ProfileError
+
+COMMANDS = {
+    "open": open_app.open_app,
+    "scan": scan.scan,
+    "resume": resume.resume,
+    "stop": stop.stop,
+    "runs": runs.runs,
+    "export": export.export,
+    "delete": delete.delete,
+}
+OWN_OPTIONS = ("--help", "-h", "--install-completion", "--show-completion")
+
+cli = typer.Typer(
+    help="Finds the tokens that a language model cannot handle.\n\n"
+    "`glitchprober [MODEL or RUN]` opens the app, and starts, resumes or watches that scan.",
+    context_settings={"help_option_names": ["--help", "-h"]},
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for name, command in COMMANDS.items():
+    cli.command(name)(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments == ["--version"]:
+        typer.echo(f"glitchprober {version('glitchprober')}")
+        return
+    if not arguments or arguments[0] not in (*COMMANDS, *OWN_OPTIONS):
+        arguments = ["open", *arguments]
+    try:
+        cli(arguments, prog_name="glitchprober")
+    except (InputError, ProfileError) as error:
+        complain(str(error))
+        sys.exit(ExitCode.BAD_INPUT)
+    except OSError as error:
+        complain(f"{error.strerror}: {os.fspath(error.filename or 'output')}.")
+        sys.exit(ExitCode.FAILED)

@@ -1,0 +1,10 @@
+from engine.runs import catalog
+from gp_tui.cli.options import RunArgument
+from gp_tui.cli.output import say
+
+
+def delete(run: RunArgument) -> None:
+    """Delete a run's folder. The model is left alone."""
+    found = catalog.find_run(run)
+    catalog.delete_run(found)
+    say(f"Deleted {found.name}.")

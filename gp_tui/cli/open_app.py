@@ -1,0 +1,32 @@
+import sys
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from engine.errors import InputError
+from engine.settings import make_settings
+from gp_tui.cli.driving import drive
+from gp_tui.cli.options import Fresh, Json, with_settings
+
+
+@with_settings()
+def open_app(
+    typed: dict[str, object],
+    target: Annotated[
+        str | None, typer.Argument(metavar="[MODEL or RUN]", help="What to scan, resume or watch.")
+    ] = None,
+    fresh: Fresh = False,
+    as_json: Json = False,
+) -> None:
+    """Open the app (the default command). Without a terminal, this acts as `scan`."""
+    from engine import jobs
+
+    make_settings(typed)
+    if not as_json and sys.stdin.isatty() and sys.stdout.isatty():
+        from gp_tui.launch import run_app
+
+        raise typer.Exit(run_app(target, typed, fresh))
+    if target is None:
+        raise InputError("The app needs a terminal. Without one, use: glitchprober scan MODEL")
+    drive(partial(jobs.take_up, target, typed, fresh), as_json)

@@ -1,0 +1,36 @@
+import typer
+
+from engine.escapes import printable
+from engine.runs import catalog
+from gp_tui import phrases
+from gp_tui.cli.options import Json
+from gp_tui.cli.output import print_json, say
+
+
+def runs(as_json: Json = False) -> None:
+    """List the runs, newest first."""
+    found, complaints = catalog.all_runs()
+    overviews = [catalog.overview(run) for run in found]
+    for complaint in complaints:
+        say(complaint)
+    if as_json:
+        print_json(
+            [
+                {
+                    "run": str(item.run.path),
+                    "name": item.run.name,
+                    "model": item.run.manifest.model,
+                    "state": item.state,
+                    "counts": item.counts,
+                    "control_rate": item.run.manifest.controls[0].rate,
+                }
+                for item in overviews
+            ]
+        )
+    elif not overviews:
+        say(f"There are no runs in {catalog.runs_folder()}. Start one: glitchprober scan MODEL")
+    else:
+        for item in overviews:
+            manifest = item.run.manifest
+            typer.echo(printable(f"{item.run.name}  {item.state}  {phrases.origin(manifest)}"))
+            typer.echo(f"    {phrases.tally(item.counts)}{phrases.caveat(manifest)}")

@@ -1,0 +1,21 @@
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from engine.settings import make_settings
+from gp_tui.cli.driving import drive
+from gp_tui.cli.options import Fresh, Json, with_settings
+
+
+@with_settings()
+def scan(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")],
+    typed: dict[str, object],
+    fresh: Fresh = False,
+    as_json: Json = False,
+) -> None:
+    """Scan a model's vocabulary. The same command again resumes or follows that scan."""
+    from engine import jobs
+
+    drive(partial(jobs.scan, model, make_settings(typed), fresh), as_json)

@@ -1,0 +1,85 @@
+"""Wording that the commands and the app share."""
+
+import time
+
+from engine.escapes import printable
+from engine.progress import Progress, Stage, gigabytes
+from engine.runs.manifest import Manifest
+from engine.runs.metrics import Confusion
+from engine.settings import EXECUTION_SETTINGS, option_name
+
+STAGE_NAMES: dict[Stage, str] = {
+    "find": "Finding the model",
+    "download": "Downloading",
+    "load": "Loading",
+    "control": "Control check",
+    "suspects": "Suspects",
+    "sample": "Labeling sample",
+    "screen": "Screening",
+    "classify": "Fitting the SVM",
+}
+FEATURE_SET_NAMES = {
+    "extended": "extended",
+    "no-logprob": "extended, no log-prob",
+    "paper": "the paper's",
+}
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60:02d} min"
+    return f"{minutes} min {rest:02d} s" if minutes else f"{rest} s"
+
+
+def percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.1%}"
+
+
+def amount(stage: Stage, done: int, total: int) -> str:
+    """How far a stage is, in its own unit. Empty for a stage that has none."""
+    if not total or stage in ("find", "load", "classify"):
+        return ""
+    if stage == "download":
+        return f"{done / 1e6:,.0f}/{total / 1e6:,.0f} MB"
+    return f"{done:,}/{total:,}"
+
+
+def pace(progress: Progress) -> str:
+    if progress.rate is None or progress.seconds_left is None:
+        return ""
+    return f"{progress.rate:,.0f} tokens/s, {duration(progress.seconds_left)} left"
+
+
+def activity(progress: Progress) -> str:
+    """What a running job is doing, on one line."""
+    how_far = amount(progress.stage, *progress.stages.get(progress.stage, (0, 0)))
+    stage = f"{STAGE_NAMES[progress.stage]} {how_far}".strip()
+    return ", ".join(filter(None, [stage, pace(progress)]))
+
+
+def hardware(progress: Progress) -> str:
+    memory = f"{gigabytes(progress.memory)} in use" if progress.memory else ""
+    return ", ".join(filter(None, [progress.device, memory]))
+
+
+def tally(counts: dict[str, int]) -> str:
+    order = ("glitch", "fragile", "normal", "untestable", "unchecked")
+    return ", ".join(f"{counts[name]:,} {name}" for name in order if counts[name])
+
+
+def caveat(manifest: Manifest) -> str:
+    """Follows every figure of a scan whose probe failed the control check."""
+    control = manifest.controls[0]
+    return "" if control.fit else f" [unfit probe: {printable(str(control))}]"
+
+
+def origin(manifest: Manifest) -> str:
+    """When a run began, and what sets it apart from a default scan."""
+    changed = manifest.settings.model_dump(exclude_defaults=True, exclude=EXECUTION_SETTINGS)
+    options = (option_name(k) + ("" if v is True else f" {v}") for k, v in changed.items())
+    return " ".join([time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.created)), *options])
+
+
+def quality(confusion: Confusion) -> str:
+    return f"recall {percent(confusion.recall)}, precision {percent(confusion.precision)}"

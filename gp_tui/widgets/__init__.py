@@ -1,0 +1,1 @@
+"""Parts that the panes are built from."""

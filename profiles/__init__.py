@@ -1,0 +1,1 @@
+"""Probes and model profiles as data, and their loaders."""
