@@ -95,6 +95,11 @@ def option_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
+def as_options(values: Mapping[str, object]) -> list[str]:
+    """Settings as they are typed on the command line."""
+    return [option_name(k) if v is True else f"{option_name(k)}={v}" for k, v in values.items()]
+
+
 def make_settings(values: Mapping[str, object]) -> Settings:
     """Settings from what a user typed."""
     try:

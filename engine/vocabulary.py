@@ -10,9 +10,6 @@ Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 
-# An embedding looks untrained below this share of the vocabulary's median indicator.
-UNTRAINED_BELOW = 0.5
-
 
 class Verdict(IntEnum):
     """The numbers are stored in runs."""
@@ -32,6 +29,7 @@ class Vocabulary:
     reasons: dict[int, str]  # why a token is untestable
     unreachable: Flags
     indicator: Floats  # how well trained the embedding looks; the median token has 1
+    looks_untrained: Flags
     template_ids: list[int]  # control tokens that the chat template writes
     beyond_matrix: list[int]  # tokenizer ids that have no embedding row
 

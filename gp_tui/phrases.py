@@ -4,9 +4,9 @@ import time
 
 from engine.escapes import printable
 from engine.progress import Progress, Stage, gigabytes
-from engine.runs.manifest import Manifest
+from engine.runs.manifest import Control, Manifest
 from engine.runs.metrics import Confusion
-from engine.settings import EXECUTION_SETTINGS, option_name
+from engine.settings import EXECUTION_SETTINGS, as_options
 
 STAGE_NAMES: dict[Stage, str] = {
     "find": "Finding the model",
@@ -68,16 +68,20 @@ def tally(counts: dict[str, int]) -> str:
     return ", ".join(f"{counts[name]:,} {name}" for name in order if counts[name])
 
 
+def control(result: Control) -> str:
+    return f"{printable(result.probe)} {result.rate:.0%}{'' if result.fit else ' (unfit)'}"
+
+
 def caveat(manifest: Manifest) -> str:
     """Follows every figure of a scan whose probe failed the control check."""
-    control = manifest.controls[0]
-    return "" if control.fit else f" [unfit probe: {printable(str(control))}]"
+    result = manifest.controls[0]
+    return "" if result.fit else f" [unfit probe: passes {result.rate:.0%} of common words]"
 
 
 def origin(manifest: Manifest) -> str:
     """When a run began, and what sets it apart from a default scan."""
     changed = manifest.settings.model_dump(exclude_defaults=True, exclude=EXECUTION_SETTINGS)
-    options = (option_name(k) + ("" if v is True else f" {v}") for k, v in changed.items())
+    options = as_options(changed)
     return " ".join([time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.created)), *options])
 
 

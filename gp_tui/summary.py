@@ -36,6 +36,9 @@ def summary_lines(results: Results) -> list[str]:
             f"{manifest.model}, probe {manifest.probe.name}, strategy "
             f"{manifest.settings.strategy}, {manifest.dtype}, {_forward(results)} path"
         ),
+        printable(
+            f"Control check, on common words: {', '.join(map(phrases.control, manifest.controls))}"
+        ),
         *map(printable, manifest.notes),
     ]
     aside = phrases.caveat(results.manifest)

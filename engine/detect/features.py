@@ -1,14 +1,16 @@
 """Reads the paper's features from the key layers during a first pass."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from engine.model.hook_points import HookPoints
-from engine.probe import Probe
+from engine.probe import Probe, judge
 
 # "MLP gate" is the gate after its activation. An MLP without a gate has only those activations.
 HOOK_NAMES = {
@@ -20,6 +22,9 @@ KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "ML
 
 # Where in the prompt features are read, as an index into the positions after the head.
 VIEWS = {"last": -1, "token": 0}
+
+CANDIDATES = 8  # first tokens that are looked at where the token itself is not the likeliest
+LEAST_LOGPROB = -12.0
 
 Sink = Callable[[str, str, Tensor], None]  # (view, hook name, values [rows, width])
 
@@ -52,3 +57,27 @@ class FeatureReader:
                 if hook.name.endswith("hook_pre"):
                     values = self._points.activation(values)
             sink(view, hook.name, values.float())
+
+
+def first_step_logprobs(ids: list[int], logits: Tensor, texts: list[str]) -> Tensor:
+    """[rows, 3]: log-probabilities of the likeliest first token that is the right answer, of the
+    likeliest that spells only its beginning, and of the likeliest of all.
+
+    The right answer has several spellings, since a match ignores case and surrounding space.
+    """
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    own = logprobs.gather(1, torch.tensor(ids, device=logits.device)[:, None])
+    table = torch.cat([own, torch.full_like(own, LEAST_LOGPROB), own], dim=1).cpu()
+    doubtful = (table[:, 0] < math.log(0.5)).nonzero()[:, 0].tolist()  # elsewhere it is the best
+    best = logprobs[doubtful, : len(texts)].topk(min(CANDIDATES, len(texts)))
+    rows = table.tolist()
+    for row, tokens, values in zip(
+        doubtful, best.indices.tolist(), best.values.tolist(), strict=True
+    ):
+        rows[row][2] = values[0]
+        for token, value in zip(tokens, values, strict=True):
+            passed = judge("starts", texts[ids[row]], texts[token], complete=False)
+            if passed is not False and texts[token].strip():
+                column = 0 if passed else 1
+                rows[row][column] = max(rows[row][column], value)
+    return torch.tensor(rows, device=logits.device).clamp(min=LEAST_LOGPROB)

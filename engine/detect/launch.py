@@ -74,7 +74,7 @@ def begin_scan(
     )
     model.tokenizer.save_pretrained(run.tokenizer_folder)
     run.create(manifest, vocabulary)
-    for note in (f"Control check: {'; '.join(map(str, check.controls))}.", *notes):
+    for note in notes:
         reporter.note(note)
     yield from _scan(run, decoder, confirmation, points, reporter)
 

@@ -1,18 +1,14 @@
 """Turns each first pass into a few numbers a token, and checkpoints them."""
 
-from collections import defaultdict
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from engine.detect.features import FeatureReader
+from engine.detect.features import FeatureReader, first_step_logprobs
 from engine.detect.pca import Pca
 from engine.model.forward import require_finite
 from engine.runs.folder import Arrays, Run, chunk
-
-MAX_SPELLINGS = 8
 
 
 class Screening:
@@ -23,7 +19,6 @@ class Screening:
 
     def __init__(self, run: Run, reader: FeatureReader, device: torch.device) -> None:
         self._run, self._reader, self._device = run, reader, device
-        self._spellings = _spellings(run.vocabulary.texts).to(device)
         self._batches: list[dict[str, Tensor]] = []
         stored = {view: run.read(f"pca-{view}") for view in reader.views}
         self.pcas = {view: Pca.from_arrays(a, device) for view, a in stored.items() if a}
@@ -51,7 +46,7 @@ class Screening:
                 batch[f"{view}/{name}"] = values.clone()
 
         logits = self._reader.read(first_pass, sink)
-        batch["logprob"] = self._log_probability(batch["ids"], logits)
+        batch["logprob"] = first_step_logprobs(ids, logits, self._run.vocabulary.texts)
         for values in batch.values():
             require_finite(values)
         self._batches.append(batch)
@@ -89,14 +84,6 @@ class Screening:
         for block in raw:
             self._run.remove(chunk("raw", block))
 
-    def _log_probability(self, ids: Tensor, logits: Tensor) -> Tensor:
-        """[rows, 1]: that the reply opens with the token, whatever its case and spacing."""
-        spellings = self._spellings[ids]
-        usable = (spellings >= 0) & (spellings < logits.shape[1])
-        right = logits.gather(1, spellings * usable).float().masked_fill(~usable, -torch.inf)
-        total = logits.float().logsumexp(1, keepdim=True)
-        return (right.logsumexp(1, keepdim=True) - total).clamp(min=-100)
-
     def _discard_projections(self) -> None:
         """Whatever rests on a PCA that is gone would not fit the next one."""
         self._run.remove("classifier")
@@ -119,19 +106,3 @@ def _join(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     if len(parts) == 1:
         return parts[0]
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
-
-
-def _spellings(texts: list[str]) -> Tensor:
-    """[vocabulary, MAX_SPELLINGS]: each token, then the ones that differ from it only in case or
-    surrounding space, then -1."""
-    groups = defaultdict(list)
-    for token, text in enumerate(texts):
-        groups[text.strip().casefold()].append(token)
-    table = np.full((len(texts), MAX_SPELLINGS), -1)
-    table[:, 0] = np.arange(len(texts))
-    for group in (group for group in groups.values() if len(group) > 1):
-        for token in group:
-            others = [other for other in group[:MAX_SPELLINGS] if other != token]
-            others = others[: MAX_SPELLINGS - 1]
-            table[token, 1 : 1 + len(others)] = others
-    return torch.from_numpy(table)

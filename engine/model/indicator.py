@@ -17,6 +17,11 @@ SKETCH_WIDTH = 64
 SAME_DIRECTION = 0.99  # cosine, after centring
 MAX_CANDIDATES = 2048
 
+UNTRAINED_BELOW = 0.5
+# A chat marker that only fine-tuning has trained works well, though its tied row has moved little:
+# SmolLM2's are at 0.02, and unused rows at 0.0001 to 0.003.
+TIED_CONTROL_UNTRAINED_BELOW = 0.01
+
 
 @torch.no_grad()
 def embedding_indicator(inputs: Tensor, tied: bool, testable: Flags) -> Floats:
@@ -37,6 +42,10 @@ def embedding_indicator(inputs: Tensor, tied: bool, testable: Flags) -> Floats:
     indicator = values.masked_fill(blank, 0).clamp(min=0).numpy()
     typical = indicator[testable & (indicator > 0)]
     return indicator / np.median(typical) if len(typical) else indicator
+
+
+def looks_untrained(indicator: Floats, tied: bool, control: Flags) -> Flags:
+    return indicator < np.where(control & tied, TIED_CONTROL_UNTRAINED_BELOW, UNTRAINED_BELOW)
 
 
 def _never_trained(inputs: Tensor, norms: Tensor, sketch: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from engine.model.indicator import embedding_indicator
+from engine.model.indicator import embedding_indicator, looks_untrained
 from engine.model.loading import LanguageModel
 from engine.vocabulary import Flags, Vocabulary
 
@@ -65,11 +65,13 @@ def read_vocabulary(model: LanguageModel) -> Vocabulary:
     testable = np.array([index not in reasons for index in range(rows)])
     outputs = model.module.get_output_embeddings()
     tied = outputs is not None and outputs.weight.data_ptr() == inputs.data_ptr()
+    indicator = embedding_indicator(inputs, tied, testable)
     return Vocabulary(
         texts=texts,
         reasons=reasons,
         unreachable=_unreachable(tokenizer, texts, pieces, reasons),
-        indicator=embedding_indicator(inputs, tied, testable),
+        indicator=indicator,
+        looks_untrained=looks_untrained(indicator, tied, np.isin(range(rows), list(control))),
         template_ids=template_ids,
         beyond_matrix=sorted(index for index in pieces if index >= rows),
     )

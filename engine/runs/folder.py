@@ -59,6 +59,7 @@ class Run:
             reasons=pack(list(vocabulary.reasons.items())),
             unreachable=vocabulary.unreachable,
             indicator=vocabulary.indicator,
+            looks_untrained=vocabulary.looks_untrained,
             template_ids=pack(vocabulary.template_ids),
             beyond_matrix=pack(vocabulary.beyond_matrix),
         )
@@ -74,6 +75,7 @@ class Run:
             reasons=dict(unpack(stored["reasons"])),
             unreachable=stored["unreachable"],
             indicator=stored["indicator"],
+            looks_untrained=stored["looks_untrained"],
             template_ids=unpack(stored["template_ids"]),
             beyond_matrix=unpack(stored["beyond_matrix"]),
         )

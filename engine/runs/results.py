@@ -5,11 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from engine.probe import Probe, judge
 from engine.progress import Progress, State
 from engine.runs.catalog import named_counts, state_of
 from engine.runs.folder import Run, chunk, unpack
 from engine.runs.metrics import Confusion
-from engine.vocabulary import UNTRAINED_BELOW, Flags, Floats, Ids, Verdict
+from engine.vocabulary import Flags, Floats, Ids, Verdict
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,13 @@ class Results:
 
     @property
     def failed(self) -> Flags:
-        return np.isin(self.verdicts, (Verdict.fragile, Verdict.glitch))
+        return self.tested & (self.verdicts != Verdict.normal)
 
     @property
     def undertrained(self) -> Flags:
         """Glitch tokens, and control tokens, whose embedding looks untrained."""
         flagged: Flags = (self.verdicts == Verdict.glitch) | self._control
-        return flagged & (self.vocabulary.indicator < UNTRAINED_BELOW)
+        return flagged & self.vocabulary.looks_untrained
 
     @property
     def broken_template_ids(self) -> list[int]:
@@ -110,8 +111,19 @@ class Results:
 
     @property
     def score(self) -> Floats:
-        none = np.full(len(self.vocabulary), np.nan, dtype=np.float32)
+        none = np.broadcast_to(np.float32(np.nan), len(self.vocabulary))
         return next(iter(self.scores.values()), none)
+
+    def evidence(self, token: int) -> list[tuple[Probe, str, bool]]:
+        """(probe, reply, passed) for each probe that the token was put to."""
+        probes, text = (
+            [self.manifest.probe, *self.manifest.confirmation],
+            self.vocabulary.texts[token],
+        )
+        return [
+            (probe, reply, bool(judge(probe.match, text, reply, complete=True)))
+            for probe, reply in zip(probes, self.replies.get(token, []), strict=False)
+        ]
 
     def worst_first(self) -> Ids:
         """Under-trained tokens, then by verdict; within each, the least trained embedding first."""

@@ -25,8 +25,9 @@ def open_app(
     make_settings(typed)
     if not as_json and sys.stdin.isatty() and sys.stdout.isatty():
         from gp_tui.launch import run_app
+        from gp_tui.session import Request
 
-        raise typer.Exit(run_app(target, typed, fresh))
+        raise typer.Exit(run_app(Request(target or "", typed, fresh)))
     if target is None:
         raise InputError("The app needs a terminal. Without one, use: glitchprober scan MODEL")
     drive(partial(jobs.take_up, target, typed, fresh), as_json)

@@ -1,0 +1,203 @@
+"""The app: panes over one session. It polls the engine, so a slow terminal never holds it up."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar, Literal
+
+from textual import on, work
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalGroup
+from textual.widgets import ContentSwitcher, Footer, Tab, Tabs
+
+from engine.errors import InputError
+from engine.runs import catalog
+from gp_tui.dialogs import Dialog, Page, error_dialog
+from gp_tui.help import help_lines
+from gp_tui.panes.classifier import ClassifierPane
+from gp_tui.panes.labeling import LabelingPane
+from gp_tui.panes.model import ModelPane
+from gp_tui.panes.pane import Pane
+from gp_tui.panes.vocabulary import VocabularyPane
+from gp_tui.session import Request, Session
+from gp_tui.summary import findings
+from gp_tui.view import View
+from gp_tui.widgets.status_line import StatusLine
+
+POLL_SECONDS = 0.25  # much faster would slow the engine, with which it shares the interpreter
+PANES = ("model", "labeling", "classifier", "vocabulary")
+
+# What becomes of a job that is running when the app closes.
+Parting = Literal["stop", "detach", "carry on"]
+
+
+class GlitchProberApp(App[Parting]):
+    TITLE = "GlitchProber"
+    CSS_PATH = "app.tcss"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        *(
+            Binding(str(number), f"pane('{name}')", name.title(), show=False, id=f"pane.{name}")
+            for number, name in enumerate(PANES, start=1)
+        ),
+        Binding("slash", "search", "Search", id="app.search"),
+        Binding("p", "pause", "Pause", id="app.pause"),
+        Binding("p", "continue", "Continue", id="app.continue"),
+        Binding("question_mark", "help", "Help", id="app.help"),
+        Binding("q,ctrl+c", "quit", "Quit", id="app.quit"),
+        Binding("escape", "leave_field", "Leave field", show=False, id="app.leave-field"),
+    ]
+
+    def __init__(self, session: Session, request: Request) -> None:
+        super().__init__()
+        self.animation_level = "none"  # each frame of one would cross the SSH link
+        self.session, self._request = session, request
+        self.view = View()
+        self._changed = asyncio.Event()
+        self._awaits_verdicts = False  # and then shows them, unless the user has chosen a pane
+        self._tabs = Tabs(
+            *(Tab(f"{n} {name.title()}", id=name) for n, name in enumerate(PANES, start=1))
+        )
+        self._tabs.can_focus = False
+        self._status = StatusLine("status")
+        self._panes = ContentSwitcher(
+            ModelPane("model", request.target, request.typed),
+            LabelingPane("labeling"),
+            ClassifierPane("classifier"),
+            VocabularyPane("vocabulary"),
+            initial="model",
+        )
+
+    def compose(self) -> ComposeResult:
+        yield self._tabs
+        yield self._panes
+        with VerticalGroup(id="bottom"):
+            yield self._status
+            yield Footer(compact=True)
+
+    def on_mount(self) -> None:
+        if self._request.target:
+            self._begin(partial(self.session.start, self._request))
+        self._poll()
+
+    @property
+    def pane(self) -> Pane:
+        return self._panes.get_child_by_id(self._panes.current or PANES[0], Pane)
+
+    @work
+    async def _poll(self) -> None:
+        """Looks a few times a second while a job runs, and not at all while none does."""
+        while True:
+            self._changed.clear()
+            try:
+                view = await asyncio.to_thread(self.session.look)
+            except (InputError, OSError) as error:
+                self.session.forget()
+                self.push_screen(error_dialog(str(error)))
+                view = View()
+            if self._changed.is_set():
+                continue  # that view is of the job before
+            self._show(view)
+            await (asyncio.sleep(POLL_SECONDS) if view.is_running else self._changed.wait())
+
+    def _show(self, view: View) -> None:
+        before, self.view = self.view, view
+        if self._awaits_verdicts and view.results and view.results.labelled:
+            self.action_pane("vocabulary")
+        self._status.show(view)
+        self.pane.show(view)
+        if before.is_running != view.is_running or before.results is not view.results:
+            self.refresh_bindings()
+        if not view.is_running and (ended := self.session.take_ending()):
+            if ended.error:
+                self.push_screen(error_dialog(ended.error))
+            elif view.results and ended.state == "finished" and before.is_running:
+                news = "\n".join(findings(view.results))
+                self.notify(news, title="Scan finished", timeout=8, markup=False)
+
+    @work(group="switch", exclusive=True)
+    async def _begin(self, action: Callable[[], None]) -> None:
+        """Starts or opens something, once the job before it has ended."""
+        if self.session.is_working:
+            question = "A scan is running. It keeps its finished work, and can be resumed."
+            buttons = {"cancel": "Keep scanning", "stop": "Stop it"}
+            if await self.push_screen_wait(Dialog("Stop this scan?", question, buttons)) != "stop":
+                return
+        self.session.stop()
+        while self.session.is_busy:
+            await asyncio.sleep(0.05)
+        action()
+        self._awaits_verdicts = self.pane.id == "model"
+        self._changed.set()
+
+    @on(ModelPane.ScanAsked)
+    def _scan(self, event: ModelPane.ScanAsked) -> None:
+        self._begin(partial(self.session.start, Request(event.target, event.typed)))
+
+    @on(ModelPane.RunChosen)
+    @work
+    async def _open(self, event: ModelPane.RunChosen) -> None:
+        run, answer = event.run, "open"
+        if self.session.run and self.session.run.path == run.path and self.session.is_busy:
+            self.action_pane("vocabulary")
+            return
+        if run.exists() and catalog.overview(run).state in ("interrupted", "failed"):
+            buttons = {"resume": "Resume", "open": "Only open", "cancel": "Cancel"}
+            dialog = Dialog("Unfinished run", f"{run.name} has tokens left to test.", buttons)
+            answer = await self.push_screen_wait(dialog) or "cancel"
+        if answer == "resume":
+            self._begin(partial(self.session.start, Request(str(run.path))))
+        elif answer == "open":
+            self._begin(partial(self.session.open, run))
+
+    @on(Tabs.TabActivated)
+    def _switch_pane(self, event: Tabs.TabActivated) -> None:
+        if event.tab.id == self._tabs.active:
+            self._bring_forward(event.tab.id)
+
+    def _bring_forward(self, name: str) -> None:
+        if name != self._panes.current:
+            self._panes.current, self._awaits_verdicts = name, False
+        self.pane.show(self.view)
+        if not self.pane.has_focus_within:
+            self.pane.take_focus()
+
+    def action_pane(self, name: str) -> None:
+        self._tabs.active = name
+        self._bring_forward(name)
+
+    def action_search(self) -> None:
+        self.action_pane("vocabulary")
+        self.pane.query_one("#search").focus()
+
+    def action_leave_field(self) -> None:
+        self.pane.take_focus()
+
+    def action_help(self) -> None:
+        self.push_screen(Page("Help", help_lines()))
+
+    def action_pause(self) -> None:
+        self.session.pause()
+
+    def action_continue(self) -> None:
+        self._begin(partial(self.session.start, self.session.continuation()))
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "pause":
+            return self.view.is_running
+        if action == "continue":
+            results = self.view.results
+            return not self.view.is_running and results is not None and results.state != "finished"
+        return True
+
+    async def action_quit(self) -> None:
+        if not self.session.is_working:
+            self.exit("stop")
+        elif not self.screen.has_class("quitting"):
+            buttons = {"detach": "Keep it running", "stop": "Stop it", "cancel": "Cancel"}
+            message = "A scan is running. It can go on in the background, or stop and resume later."
+            self.push_screen(Dialog("Quit", message, buttons, classes="quitting"), self._part)
+
+    def _part(self, answer: str | None) -> None:
+        if answer in ("detach", "stop"):
+            self.exit("detach" if answer == "detach" else "stop")

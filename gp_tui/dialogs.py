@@ -1,0 +1,59 @@
+"""Dialogs: a question or an error, and a page of text."""
+
+from typing import ClassVar
+
+from textual import on
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import HorizontalGroup, VerticalGroup, VerticalScroll
+from textual.content import Content
+from textual.screen import ModalScreen
+from textual.widgets import Button, Static
+
+from engine.escapes import printable
+
+
+class Dialog(ModalScreen[str | None]):
+    """Answers with the key of the chosen button, or None on Escape."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "dismiss(None)", "Close", id="dialog.close"),
+        Binding("left", "app.focus_previous", "Previous", show=False, id="dialog.previous"),
+        Binding("right", "app.focus_next", "Next", show=False, id="dialog.next"),
+    ]
+
+    def __init__(self, title: str, message: str, buttons: dict[str, str], classes: str = ""):
+        super().__init__(classes=classes)
+        self._heading, self.message, self._buttons = title, printable(message), buttons
+
+    def compose(self) -> ComposeResult:
+        with VerticalGroup(classes="dialog") as box:
+            box.border_title = self._heading
+            yield Static(self.message, markup=False)
+            with HorizontalGroup(classes="buttons"):
+                for key, label in self._buttons.items():
+                    yield Button(label, name=key, compact=True)
+
+    @on(Button.Pressed)
+    def _answer(self, event: Button.Pressed) -> None:
+        event.stop()
+        self.dismiss(event.button.name)
+
+
+def error_dialog(message: str) -> Dialog:
+    return Dialog("Error", message, {"ok": "OK"}, classes="error")
+
+
+class Page(ModalScreen[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,enter,q,question_mark", "dismiss", "Close", id="page.close")
+    ]
+
+    def __init__(self, title: str, lines: list[Content]) -> None:
+        super().__init__()
+        self._heading, self._lines = title, lines
+
+    def compose(self) -> ComposeResult:
+        with VerticalScroll(classes="dialog page") as box:
+            box.border_title, box.border_subtitle = self._heading, "↑↓ scroll · Esc closes"
+            yield Static(Content("\n").join(self._lines))

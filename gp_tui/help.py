@@ -1,0 +1,41 @@
+"""The help page."""
+
+from textual.content import Content
+
+SECTIONS = {
+    "Keys": {
+        "1 to 4": "panes: model, labeling, classifier, vocabulary",
+        "Tab, Esc": "next field; leave a text field",
+        "p": "pause the scan, or continue it",
+        "/": "search the vocabulary by text or id",
+        "f, s": "filter and sort the vocabulary; in pane 1, s opens the settings",
+        "d, Enter": "a token's prompts and replies in full",
+        "Ctrl+P": "command palette, with themes",
+        "q": "quit; a running scan can go on in the background",
+    },
+    "Verdicts": {
+        "normal": "the model repeats the token when the scan's probe asks",
+        "fragile": "fails that probe, but passes a confirmation probe",
+        "glitch": "fails that probe and every confirmation probe",
+        "untestable": "a control token, part of a character, blank, or padding",
+        "unchecked": "not tested yet, or left out by the strategy or --ids",
+    },
+    "Terms": {
+        "probe": "one way of asking the model to repeat a token",
+        "control check": "a probe is used only if it passes on common words",
+        "undertrained": "a glitch token whose embedding also looks untrained",
+        "unreachable": "no text encodes to this token",
+        "score": "the SVM's; above 0, it expects the token to fail",
+        "recall": "the share of failing tokens that the SVM flags",
+        "precision": "the share of flagged tokens that do fail",
+    },
+}
+
+
+def help_lines() -> list[Content]:
+    lines = []
+    for title, entries in SECTIONS.items():
+        lines += [Content(), Content.styled(title, "bold")]
+        for term, meaning in entries.items():
+            lines.append(Content.assemble((f"{term:<14}", "$text-accent"), meaning))
+    return lines[1:]

@@ -1,0 +1,107 @@
+"""Pane 3: how well the SVM tells failing tokens from their activations."""
+
+import numpy as np
+from textual.app import ComposeResult
+from textual.containers import Horizontal, Vertical
+from textual.content import Content
+from textual.widgets import Sparkline
+from textual_plot import PlotWidget
+
+from engine.runs.metrics import Confusion
+from engine.runs.results import Results, Training
+from gp_tui import phrases
+from gp_tui.panes.pane import Pane
+from gp_tui.widgets.lines import MUTED, Lines, styled
+
+MOST_POINTS = 600  # of each label; a terminal has no room for more
+EXPLANATION = (
+    "An SVM learns from the sample which activations go with a failure. Recall is the share of "
+    "failing tokens that it flags; precision is the share of flagged tokens that do fail."
+)
+
+
+class ClassifierPane(Pane):
+    def compose(self) -> ComposeResult:
+        yield Lines("metrics", "SVM")
+        with Horizontal(id="figures"):
+            with Vertical(id="numbers"):
+                yield Lines("confusion", "Confusion matrix")
+                with Vertical(id="variance", classes="box") as box:
+                    box.border_title = "Explained variance"
+                    yield Lines("explained")
+                    yield Sparkline()
+            plot = PlotWidget(id="scatter", classes="box", allow_pan_and_zoom=False)
+            plot.border_title, plot.border_subtitle = "PCA of the sample", "· passed  x failed"
+            plot.can_focus = False
+            yield plot
+
+    def show_results(self) -> None:
+        results = self.view.results
+        training = results.training if results else None
+        self.query_one("#figures").display = training is not None
+        metrics = self.query_one("#metrics", Lines)
+        if results and results.scores:
+            metrics.set(_table(results))
+        else:
+            metrics.set([_why_none(results), "", styled(EXPLANATION, MUTED)])
+        if results and training:
+            self._show_confusion(results)
+            self._show_pca(results, training)
+
+    def _show_confusion(self, results: Results) -> None:
+        box, name = self.query_one("#confusion", Lines), next(iter(results.scores), None)
+        held_out = results.held_out(name) if name else None
+        cells = held_out or (results.cross_validated(name) if name else None)
+        box.display = cells is not None
+        if cells:
+            box.border_subtitle = "outside the sample" if held_out else "cross-validated"
+            box.set(
+                [
+                    styled(f"{'':<7}{'flagged':>9}{'cleared':>9}", MUTED),
+                    f"{'failed':<7}{cells.true_positive:>9,}{cells.false_negative:>9,}",
+                    f"{'passed':<7}{cells.false_positive:>9,}{cells.true_negative:>9,}",
+                ]
+            )
+
+    def _show_pca(self, results: Results, training: Training) -> None:
+        total = f"{training.explained.sum():.1%} in {len(training.explained)} components"
+        self.query_one("#explained", Lines).set(
+            [total, f"{training.explained[0]:.1%} in the first"]
+        )
+        self.query_one(Sparkline).data = training.explained.tolist()
+        plot, failed = self.query_one(PlotWidget), results.failed[training.ids]
+        colors = self.app.get_css_variables()
+        plot.clear()
+        for rows, marker, color in ((~failed, "·", "success"), (failed, "x", "error")):
+            if len(points := training.plane[rows]):
+                points = points[np.linspace(0, len(points) - 1, MOST_POINTS).astype(int)]
+                style = colors[color].removeprefix("ansi_")
+                plot.scatter(points[:, 0], points[:, 1], marker=marker, marker_style=style)
+
+
+def _table(results: Results) -> list[Content | str]:
+    def cells(confusion: Confusion | None) -> str:
+        shares = (confusion.precision, confusion.recall, confusion.f1) if confusion else ()
+        return f"{''.join(f'{phrases.percent(share):>8}' for share in shares) or '–':>24}"
+
+    columns = f"{'precis.':>8}{'recall':>8}{'F1':>8}"
+    lines: list[Content | str] = [
+        styled(f"{'':<22}{'cross-validated':>24}  {'true (outside sample)':>24}", "bold"),
+        styled(f"{'features':<22}{columns}  {columns}", MUTED),
+    ]
+    for name in results.scores:
+        figures = f"{cells(results.cross_validated(name))}  {cells(results.held_out(name))}"
+        lines.append(f"{phrases.FEATURE_SET_NAMES[name]:<22}{figures}")
+    if not results.held_out(next(iter(results.scores))):
+        lines.append(styled("The true figures need every token tested.", MUTED))
+    return lines
+
+
+def _why_none(results: Results | None) -> str:
+    if results is None:
+        return "No run is open. Start a scan in pane 1."
+    if results.training:
+        return f"No classifier: {results.training.obstacle}."
+    if not results.manifest.hook_points:
+        return "This run has no classifier: it tests every token directly."
+    return "The classifier is fitted once the sample is labelled."

@@ -1,0 +1,156 @@
+"""Pane 1: choose a model or an earlier run, and watch the model load."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import ClassVar
+
+from textual import on, work
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Horizontal, HorizontalGroup, VerticalScroll
+from textual.content import Content
+from textual.message import Message
+from textual.widgets import Button, Input, Label, OptionList
+from textual.widgets.option_list import Option
+
+from engine.escapes import printable
+from engine.model.source import cached_models
+from engine.progress import Stage
+from engine.runs import catalog
+from engine.runs.folder import Run
+from engine.settings import as_options
+from gp_tui import phrases
+from gp_tui.panes.pane import Pane
+from gp_tui.settings_form import SettingsForm
+from gp_tui.widgets.lines import BAD, GOOD, MUTED, Lines, styled
+from gp_tui.widgets.stage_bar import stage_bar
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOADING_STAGES: tuple[Stage, ...] = ("find", "download", "load", "control")
+WELCOME = (
+    "A scan asks a model to repeat every token in its vocabulary, and lists those that it cannot. "
+    "Press Enter to scan the model above, or Tab to another model or an earlier run. "
+    "A scan that is stopped resumes where it was. Press ? for help."
+)
+
+
+class ModelPane(Pane):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("s", "settings", "Settings", id="model.settings"),
+    ]
+
+    @dataclass
+    class ScanAsked(Message):
+        target: str
+        typed: dict[str, object]
+
+    @dataclass
+    class RunChosen(Message):
+        run: Run
+
+    def __init__(self, id: str, model: str | None, typed: dict[str, object]) -> None:
+        super().__init__(id)
+        self._model, self._typed = model or DEFAULT_MODEL, typed
+        self._cached: list[str] = []
+        self._runs: list[Run] = []
+
+    def compose(self) -> ComposeResult:
+        with HorizontalGroup(id="choice"):
+            yield Label("Model")
+            yield Input(self._model, "a Hugging Face name or a folder", id="name", compact=True)
+            yield Button("Scan", "primary", id="scan", compact=True)
+            yield Button("Settings", id="settings", compact=True)
+        yield Lines("options", classes="hint")
+        with Horizontal(id="lists"):
+            for name, title in (("cached", "Cached models"), ("runs", "Runs")):
+                choices = OptionList(id=name, classes="box")
+                choices.border_title = title
+                yield choices
+        with VerticalScroll(id="loading", classes="box") as box:
+            box.border_title = "This scan"
+            yield Lines("facts")
+
+    def on_mount(self) -> None:
+        self._set_options(self._typed)
+
+    def take_focus(self) -> None:
+        self.query_one("#scan").focus()
+
+    def action_settings(self) -> None:
+        self.app.push_screen(SettingsForm(self._typed), self._set_options)
+
+    def _set_options(self, typed: dict[str, object] | None) -> None:
+        self._typed = self._typed if typed is None else typed
+        options = printable(" ".join(as_options(self._typed)))
+        self.query_one("#options", Lines).set([options or "default settings"])
+
+    @on(Button.Pressed, "#settings")
+    def _edit_settings(self) -> None:
+        self.action_settings()
+
+    @on(Button.Pressed, "#scan")
+    @on(Input.Submitted, "#name")
+    def _ask_for_scan(self) -> None:
+        self.take_focus()
+        self.post_message(self.ScanAsked(self.query_one("#name", Input).value.strip(), self._typed))
+
+    @on(OptionList.OptionSelected, "#cached")
+    def _choose_model(self, event: OptionList.OptionSelected) -> None:
+        self.query_one("#name", Input).value = self._cached[event.option_index]
+        self.take_focus()
+
+    @on(OptionList.OptionSelected, "#runs")
+    def _choose_run(self, event: OptionList.OptionSelected) -> None:
+        self.post_message(self.RunChosen(self._runs[event.option_index]))
+
+    def show_results(self) -> None:
+        self._fill_lists()
+
+    @work(exclusive=True)
+    async def _fill_lists(self) -> None:
+        overviews, cached = await asyncio.to_thread(
+            lambda: (list(map(catalog.overview, catalog.all_runs()[0])), cached_models())
+        )
+        self._runs, self._cached = [item.run for item in overviews], cached
+        self._fill("#cached", [Content(printable(name)) for name in cached], "None yet")
+        self._fill("#runs", list(map(_describe, overviews)), "None yet")
+
+    def _fill(self, selector: str, prompts: list[Content], if_empty: str) -> None:
+        choices = self.query_one(selector, OptionList)
+        place = choices.highlighted or 0
+        choices.set_options(prompts or [Option(if_empty, disabled=True)])
+        choices.highlighted = min(place, len(prompts) - 1) if prompts else None
+
+    def show_progress(self) -> None:
+        facts, progress, results = (
+            self.query_one("#facts", Lines),
+            self.view.progress,
+            self.view.results,
+        )
+        lines: list[Content | str] = []
+        if self.view.is_running and progress.stage in LOADING_STAGES:
+            done, total = progress.stages.get(progress.stage, (0, 0))
+            lines.append(stage_bar(progress.stage, done, total, True, facts.size.width))
+        if progress.error:
+            lines.append(styled(printable(progress.error), BAD))
+        if results:
+            manifest = results.manifest
+            path = f"{progress.forward or manifest.forward} path"
+            lines.append(", ".join(filter(None, [printable(phrases.hardware(progress)), path])))
+            verdicts = (
+                styled(phrases.control(c), GOOD if c.fit else BAD) for c in manifest.controls
+            )
+            lines.append(Content("Control check, on common words: ") + Content(", ").join(verdicts))
+        notes = dict.fromkeys([*progress.notes, *(results.manifest.notes if results else ())])
+        lines += [styled(printable(note), MUTED) for note in notes]
+        facts.set(lines or [WELCOME])
+
+
+def _describe(item: catalog.Overview) -> Content:
+    manifest = item.run.manifest
+    failed = f"{item.counts['glitch']:,} glitch{phrases.caveat(manifest)}"
+    return Content.assemble(
+        (printable(manifest.model.rpartition("/")[2]), "bold"),
+        f"  {item.state}\n",
+        (f"  {failed} · {printable(phrases.origin(manifest))}", MUTED),
+    )

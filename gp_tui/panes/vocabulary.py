@@ -1,0 +1,90 @@
+"""Pane 4: every token and its verdict, worst first."""
+
+from typing import ClassVar
+
+import numpy as np
+from textual import on
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import HorizontalGroup
+from textual.widgets import Input, Select
+
+from gp_tui.dialogs import Page
+from gp_tui.panes.pane import Pane
+from gp_tui.token_index import FILTERS, SORTS, TokenIndex
+from gp_tui.widgets import evidence
+from gp_tui.widgets.lines import Lines
+from gp_tui.widgets.token_table import TokenTable
+
+EMPTY = (
+    "Verdicts appear here as a scan finds them, worst first.",
+    "glitch: fails every probe.  fragile: fails one probe and passes another.",
+    "undertrained: a glitch token whose embedding also looks untrained.",
+)
+
+
+class VocabularyPane(Pane):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("f", "cycle('filter')", "Filter", id="vocabulary.filter"),
+        Binding("s", "cycle('sort')", "Sort", id="vocabulary.sort"),
+        Binding("d,enter", "details", "Details", id="vocabulary.details"),
+    ]
+
+    def __init__(self, id: str) -> None:
+        super().__init__(id)
+        self._index: TokenIndex | None = None
+
+    def compose(self) -> ComposeResult:
+        with HorizontalGroup(id="controls"):
+            yield Input(placeholder="/ searches text or id", id="search", compact=True)
+            yield Select.from_values(FILTERS, allow_blank=False, id="filter", compact=True)
+            yield Select.from_values(SORTS, allow_blank=False, id="sort", compact=True)
+            yield Lines("count")
+        yield TokenTable()
+        yield Lines("detail", "Token", classes="clipped")
+
+    @on(Input.Submitted)
+    def take_focus(self) -> None:
+        self.query_one(TokenTable).focus()
+
+    def show_results(self) -> None:
+        results = self.view.results
+        is_same_run = self._index is not None and self._index.results is results
+        if not is_same_run:
+            self._index = TokenIndex(results) if results else None
+        self._select(keep_place=is_same_run)
+
+    @on(Input.Changed)
+    @on(Select.Changed)
+    def _choice_changed(self) -> None:
+        self._select(keep_place=False)
+
+    def _select(self, keep_place: bool) -> None:
+        ids = np.empty(0, dtype=np.int64)
+        if self._index:
+            choices = (str(self.query_one(name, Select).value) for name in ("#filter", "#sort"))
+            ids = self._index.select(self.query_one(Input).value, *choices)
+        self.query_one(TokenTable).show(self.view.results, ids, keep_place)
+        self.query_one("#count", Lines).set([f"{len(ids):,} tokens"])
+
+    @on(TokenTable.Moved)
+    def _show_token(self) -> None:
+        token, detail = self.query_one(TokenTable).token, self.query_one("#detail", Lines)
+        if not self.view.results:
+            detail.set(EMPTY)
+        elif token is None:
+            detail.set(["No token matches this search and filter."])
+        else:
+            detail.set(evidence.brief(self.view.results, token))
+
+    def action_cycle(self, name: str) -> None:
+        select, choices = (
+            self.query_one(f"#{name}", Select),
+            [*(SORTS if name == "sort" else FILTERS)],
+        )
+        select.value = choices[(choices.index(str(select.value)) + 1) % len(choices)]
+
+    def action_details(self) -> None:
+        token = self.query_one(TokenTable).token
+        if self.view.results and token is not None:
+            self.app.push_screen(Page("Token", evidence.full(self.view.results, token)))

@@ -1,0 +1,104 @@
+"""The app's hold on the engine: at most one job, and the run that is on screen."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from engine import jobs
+from engine.progress import Progress
+from engine.runs.folder import Run
+from engine.runs.results import Results
+from engine.settings import EXECUTION_SETTINGS, as_options
+from engine.worker import Worker
+from gp_tui.view import View
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model to scan, or a run to resume."""
+
+    target: str
+    typed: dict[str, object] = field(default_factory=dict)
+    fresh: bool = False
+
+    def for_run(self, run: Run) -> "Request":
+        """Resumes `run` in the way that this request would run."""
+        execution = {k: v for k, v in self.typed.items() if k in EXECUTION_SETTINGS}
+        return Request(str(run.path), execution)
+
+    def arguments(self) -> list[str]:
+        return ["open", *as_options(self.typed), *["--fresh"] * self.fresh, "--", self.target]
+
+
+class Session:
+    def __init__(self) -> None:
+        self.worker: Worker | None = None
+        self.request = Request("")
+        self.run: Run | None = None
+        self._results: Results | None = None
+        self._reported: Worker | None = None
+
+    @property
+    def is_working(self) -> bool:
+        """Whether this process has a job that does more than watch another's."""
+        return self.is_busy and self.worker is not None and not self.worker.snapshot.following
+
+    @property
+    def is_busy(self) -> bool:
+        return self.worker is not None and self.worker.snapshot.state == "running"
+
+    def start(self, request: Request) -> None:
+        self.request, self.run = request, None
+        self.worker = Worker(partial(jobs.take_up, request.target, request.typed, request.fresh))
+
+    def open(self, run: Run) -> None:
+        """Shows a run without loading its model, and live if some process is working on it."""
+        self.request, self.run = Request(str(run.path)), run
+        self.worker = Worker(partial(jobs.watch, run)) if run.is_locked() else None
+
+    def continuation(self) -> Request:
+        return self.request.for_run(self.run) if self.run and self.run.exists() else self.request
+
+    def stop(self) -> None:
+        """Ends this process's job, or its watching of another's."""
+        if self.worker:
+            self.worker.stop()
+
+    def pause(self) -> None:
+        """Ends the job on the open run, whichever process has it."""
+        if self.is_working:
+            self.stop()
+        elif self.run:
+            self.run.stop_request.touch()
+
+    def forget(self) -> None:
+        self.stop()
+        self.worker = self.run = None
+
+    def take_ending(self) -> Progress | None:
+        """How the job ended. Each ending is handed out once."""
+        if not self.worker or self.is_busy or self.worker is self._reported:
+            return None
+        self._reported = self.worker
+        return self.worker.snapshot
+
+    def look(self) -> View:
+        """Reads the disk, so the app calls it in a thread."""
+        worker, run = self.worker, self.run
+        progress = worker.snapshot if worker else None
+        if progress and progress.run and not run and worker is self.worker:
+            run = self.run = Run(Path(progress.run))
+        results = self._results
+        if not run or not run.exists():
+            results = None
+        elif results and results.run is run:
+            results.refresh()
+        else:
+            results = Results(run)
+        self._results = results
+        if results is None:
+            return View(progress=progress) if progress else View()
+        if progress is None or progress.state == "finished":
+            state = "interrupted" if results.state == "running" else results.state
+            progress = results.progress.model_copy(update={"state": state, "memory": 0})
+        return View(results, progress, (id(results), *results.version))

@@ -1,0 +1,79 @@
+"""The settings dialog, made from the same definition as the command line's options."""
+
+from typing import ClassVar, Literal, get_args, get_origin
+
+from textual import events, on
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import HorizontalGroup, VerticalGroup, VerticalScroll
+from textual.screen import ModalScreen
+from textual.widget import Widget
+from textual.widgets import Button, Checkbox, Input, Label, Select
+
+from engine.errors import InputError
+from engine.settings import Settings, make_settings, option_name
+from gp_tui.dialogs import error_dialog
+from gp_tui.widgets.lines import Lines
+from profiles.probe import load_probe
+from profiles.reading import ProfileError
+
+
+class SettingsForm(ModalScreen[dict[str, object] | None]):
+    """Answers with the settings that differ from their defaults."""
+
+    AUTO_FOCUS = "Input"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape", "dismiss(None)", "Cancel", id="settings.cancel"),
+    ]
+
+    def __init__(self, typed: dict[str, object]) -> None:
+        super().__init__()
+        self._settings = make_settings(typed)
+
+    def compose(self) -> ComposeResult:
+        with VerticalGroup(classes="dialog") as box:
+            box.border_title, box.border_subtitle = "Settings", "Tab moves · Enter saves"
+            with VerticalScroll(id="fields", can_focus=False):
+                for name, value in self._settings:
+                    with HorizontalGroup():
+                        yield Label(option_name(name))
+                        yield _control(name, value)
+            yield Lines("explanation")
+            with HorizontalGroup(classes="buttons"):
+                yield Button("Save", id="save", compact=True)
+                yield Button("Cancel", id="cancel", compact=True)
+
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        if field := Settings.model_fields.get(event.widget.id or ""):
+            self.query_one("#explanation", Lines).set([field.description or ""])
+
+    @on(Button.Pressed, "#cancel")
+    def _cancel(self) -> None:
+        self.dismiss(None)
+
+    @on(Input.Submitted)
+    @on(Button.Pressed, "#save")
+    def _save(self) -> None:
+        values = {}
+        for name in Settings.model_fields:
+            control = self.query_one(f"#{name}")
+            assert isinstance(control, Input | Select | Checkbox)
+            if str(control.value).strip():
+                values[name] = str(control.value).strip()
+        try:
+            settings = make_settings(values)
+            load_probe(settings.probe)
+        except (InputError, ProfileError) as error:
+            self.app.push_screen(error_dialog(str(error)))
+        else:
+            self.dismiss(settings.model_dump(exclude_defaults=True))
+
+
+def _control(name: str, value: object) -> Widget:
+    kind = Settings.model_fields[name].annotation
+    if isinstance(value, bool):
+        return Checkbox(value=value, id=name, compact=True)
+    if get_origin(kind) is Literal:
+        choices = [(choice, choice) for choice in get_args(kind)]
+        return Select(choices, value=value, allow_blank=False, id=name, compact=True)
+    return Input("" if value is None else str(value), "default", id=name, compact=True)

@@ -1,0 +1,21 @@
+"""What the panes draw from: the same whoever runs the job, and whether or not one is running."""
+
+from dataclasses import dataclass, field
+
+from engine.progress import Progress
+from engine.runs.results import Results
+
+
+@dataclass(frozen=True)
+class View:
+    results: Results | None = None
+    progress: Progress = field(default_factory=lambda: Progress(state="interrupted"))
+    version: tuple[object, ...] = ()  # of the results, when this view was made
+
+    @property
+    def is_running(self) -> bool:
+        return self.progress.state == "running"
+
+    @property
+    def model(self) -> str:
+        return self.results.manifest.model if self.results else self.progress.model
