@@ -121,7 +121,8 @@ class GlitchProberApp(App[Parting]):
         if self.session.is_working:
             question = "A scan is running. It keeps its finished work, and can be resumed."
             buttons = {"cancel": "Keep scanning", "stop": "Stop it"}
-            if await self.push_screen_wait(Dialog("Stop this scan?", question, buttons)) != "stop":
+            answer = await self.push_screen_wait(Dialog("Stop this scan?", question, buttons))
+            if answer != "stop":
                 return
         self.session.stop()
         while self.session.is_busy:

@@ -35,8 +35,8 @@ SORTS: dict[str, Callable[["TokenIndex"], Ids]] = {
 
 class TokenIndex:
     def __init__(self, results: Results) -> None:
-        self.results = results
-        self.folded = [text.casefold() for text in results.vocabulary.texts]
+        self.results: Results = results
+        self.folded: list[str] = [text.casefold() for text in results.vocabulary.texts]
         self._search: tuple[str, Flags, Flags] | None = None
 
     @cached_property

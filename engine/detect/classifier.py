@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine.detect.screening import Screening, as_tensors
 from engine.detect.strategies import STRATEGIES
-from engine.detect.svm import FOLDS, Svm, cross_validated_scores
+from engine.detect.svm import FOLDS, Svm, cross_validated_scores, screening_threshold
 from engine.runs.folder import Arrays, chunk, pack
 from engine.runs.results import Results
 from engine.steps import Steps, in_background, result_of
@@ -21,8 +21,9 @@ from engine.vocabulary import Flags, Floats
 FEATURE_SETS: dict[str, dict[str, float]] = {
     "paper": {"last": 1},
     "no-logprob": {"last": 1, "token": 1, "indicator": 0.3},
-    "extended": {"last": 1, "token": 1, "indicator": 0.3, "logprob": 3},
+    "extended": {"last": 0.05, "token": 0.05, "indicator": 0.025, "logprob": 1},
 }
+GAP_SCALE = 10  # per nat
 
 
 class Classifier:
@@ -106,7 +107,11 @@ class Classifier:
     def _fit(self, feature_set: str, inputs: Floats, failed: Flags) -> tuple[Svm, Floats]:
         # The paper's kernel has no constant, so it is blind to terms of lower degree.
         arguments = (inputs, failed, self._settings, 0.0 if feature_set == "paper" else 1.0)
-        return Svm.fit(*arguments), cross_validated_scores(*arguments)
+        svm, scores = Svm.fit(*arguments), cross_validated_scores(*arguments)
+        if feature_set != "extended":
+            return svm, scores
+        threshold = screening_threshold(scores, failed)
+        return svm.shifted(-threshold), scores - threshold
 
     def _load_svms(self) -> None:
         for name in [] if self.obstacle else self._feature_sets:
@@ -115,8 +120,10 @@ class Classifier:
 
     def _parts(self, features: dict[str, Tensor]) -> dict[str, Tensor]:
         parts = features | {"indicator": self._indicator[features["ids"], None].clamp(max=2)}
-        # Nearly all tokens lie close to zero, and the long tail would swamp them.
-        parts["logprob"] = (-features["logprob"]).clamp(min=0).log1p()
+        # Bounded, or the long tail of the logarithm would swamp the differences that matter.
+        right, begun, likeliest = features["logprob"].unbind(1)
+        gaps = (likeliest - right, likeliest - torch.maximum(right, begun))
+        parts["logprob"] = torch.stack([right.exp(), *((GAP_SCALE * g).tanh() for g in gaps)], 1)
         del parts["ids"]
         return parts
 

@@ -40,7 +40,7 @@ def begin_scan(
     points = HookPoints(model.module, layers)
     hook_points, notes = _choose_features(points, layers, settings)
 
-    decoders = _Decoders(model, vocabulary, settings)
+    decoders = _Decoders(model, vocabulary, settings, reporter)
     check = ControlCheck(vocabulary, lambda s: decoders.make(compile_probe(s, model)), reporter)
     decoder = yield from check.main_probe(spec, required=not settings.skip_control)
     confirmation = yield from check.confirmation_probes(spec)
@@ -84,7 +84,7 @@ def continue_scan(run: Run, settings: Settings, reporter: Reporter) -> Steps[Non
     manifest = run.manifest
     settings = settings.model_copy(update={"dtype": manifest.dtype})
     model = yield from _load(Source(manifest.model, manifest.revision), settings, reporter)
-    decoders = _Decoders(model, run.vocabulary, settings)
+    decoders = _Decoders(model, run.vocabulary, settings, reporter)
     decoder, *confirmation = map(decoders.make, [manifest.probe, *manifest.confirmation])
     points = HookPoints(model.module, manifest.key_layers)
     yield from _scan(run, decoder, confirmation, points, reporter)
@@ -117,7 +117,10 @@ def _scan(
 class _Decoders:
     """Makes a decoder for each probe, on a forward path that was checked at that probe's length."""
 
-    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, settings: Settings) -> None:
+    def __init__(
+        self, model: LanguageModel, vocabulary: Vocabulary, settings: Settings, reporter: Reporter
+    ) -> None:
+        self._note = reporter.note
         self._model, self._vocabulary, self._settings = model, vocabulary, settings
         self._path: PathName = "copied-cache"
         self._checked_length = 0
@@ -131,7 +134,7 @@ class _Decoders:
             self._path = choose_path(self._model.module, probe.head_ids, rest)
             self._checked_length = probe.longest
         texts = self._vocabulary.texts
-        return Decoder(self._model, texts, probe, self._path, self._settings.batch_size)
+        return Decoder(self._model, texts, probe, self._path, self._settings.batch_size, self._note)
 
 
 def _key_layers(model: LanguageModel, settings: Settings) -> list[int]:

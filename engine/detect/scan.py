@@ -3,15 +3,13 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from engine.detect.classifier import Classifier
 from engine.detect.pace import Pace
 from engine.detect.screening import Screening
 from engine.detect.strategies import STRATEGIES
-from engine.errors import JobError
-from engine.model.decoding import Decoder, Outcome
+from engine.model.decoding import Decoder, Outcome, Screen
 from engine.model.hardware import used_memory
 from engine.progress import Exchange, Reporter
 from engine.runs.folder import Run, chunk, pack
@@ -67,9 +65,9 @@ class Scan:
             if screening and screening.has(index):
                 screening = screening if self._decides(block) else None
             elif screening and index in self._results.labelled:
-                yield from self._within_memory(index, block, screening)  # for its features alone
+                yield from self._block(index, block, screening)  # for its features alone
             if index not in self._results.labelled:
-                yield from self._within_memory(index, block, screening)
+                yield from self._block(index, block, screening)
                 self._pace.finish(block)
                 if self._classifier:
                     yield from self._classifier.catch_up()
@@ -79,47 +77,12 @@ class Scan:
         """Whether the SVM chooses which of this block's tokens are tested."""
         return self._strategy.flagged_only and block.stage == "screen"
 
-    def _within_memory(self, index: int, block: Block, screening: Screening | None) -> Steps[None]:
-        decoders = [self._decoder, *self._confirmation]
-        while True:
-            try:
-                return (yield from self._block(index, block, screening))
-            except torch.OutOfMemoryError as error:
-                if all(d.batching == d.batching.halved() for d in decoders):
-                    raise JobError(
-                        "Out of memory even with one token at a time. Free some, then resume."
-                    ) from error
-            for decoder in decoders:
-                decoder.batching = decoder.batching.halved()
-            self._reporter.note(
-                f"Out of memory: going on with {self._decoder.batching.first_pass} tokens a batch."
-            )
-
     def _block(self, index: int, block: Block, screening: Screening | None) -> Steps[None]:
         """Screens, tests and confirms a block, then checkpoints it."""
         is_new = index not in self._results.labelled
-        tested_before, seen = self._results.tested, 0
-
-        def screen(ids: list[int], first_pass: Callable[[], Tensor]) -> list[bool]:
-            nonlocal seen
-            wanted = ~tested_before[ids] & is_new
-            if not screening:
-                first_pass()
-            else:
-                features = screening.take(ids, first_pass)
-                if self._classifier and self._decides(block):
-                    wanted &= self._classifier.flags(features)
-            seen += len(ids)
-            if is_new:
-                self._pace.advance(block, seen)
-            self._reporter.update(memory=used_memory(self._device))
-            return list(wanted)
-
-        if screening:
-            screening.begin()
-        if is_new:
-            self._pace.advance(block, 0)
-        outcomes = yield from self._decoder.test(block.ids, screen)
+        outcomes = yield from self._decoder.test(
+            block.ids, lambda: self._screen(block, screening, is_new)
+        )
         self._show(outcomes)
         verdicts, replies = yield from self._grade(outcomes)
         if screening:
@@ -132,6 +95,29 @@ class Scan:
                 replies=pack(list(replies.values())),
             )
             self._results.refresh_chunks()
+
+    def _screen(self, block: Block, screening: Screening | None, is_new: bool) -> Screen:
+        """Takes each batch's features, and chooses its rows to test: never one with a verdict."""
+        untested, seen = ~self._results.tested & is_new, 0
+
+        def screen(ids: list[int], first_pass: Callable[[], Tensor]) -> list[bool]:
+            nonlocal seen
+            wanted = untested[ids]
+            if screening:
+                features = screening.take(ids, first_pass)
+                if self._classifier and self._decides(block):
+                    wanted &= self._classifier.flags(features)
+            else:
+                first_pass()
+            seen += len(ids) * is_new
+            self._pace.advance(block, seen)
+            self._reporter.update(memory=used_memory(self._device))
+            return list(wanted)
+
+        if screening:
+            screening.begin()
+        self._pace.advance(block, 0)
+        return screen
 
     def _grade(
         self, outcomes: dict[int, Outcome]

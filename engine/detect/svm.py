@@ -1,6 +1,6 @@
 """The polynomial SVM: fitted by scikit-learn, scored in torch from its support vectors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from engine.settings import Settings
 from engine.vocabulary import Flags, Floats
 
 FOLDS = 3
+RECALL_WEIGHT = 4  # the F-score's beta
 SCORING_ROWS = 1024
 MAX_ITERATIONS = 2_000_000  # a bound for settings on which the solver would not converge
 
@@ -42,6 +43,10 @@ class Svm:
         parts = (svc.support_vectors_ * gamma, svc.dual_coef_[0], terms)
         return cls(*(torch.tensor(part, dtype=torch.float32) for part in parts))
 
+    def shifted(self, amount: float) -> Self:
+        """With every score higher by `amount`."""
+        return replace(self, terms=self.terms + torch.tensor([amount, 0, 0]))
+
     def score(self, inputs: Tensor) -> Tensor:
         intercept, constant, degree = self.terms.tolist()
         support, weights = self.support.to(inputs.device), self.weights.to(inputs.device)
@@ -62,3 +67,11 @@ def cross_validated_scores(
         svm = Svm.fit(inputs[train], failed[train], settings, constant)
         scores[test] = svm.score(torch.from_numpy(inputs[test])).numpy()
     return scores
+
+
+def screening_threshold(scores: Floats, failed: Flags) -> float:
+    """Zero, or the lower threshold with the best F-score when a miss weighs more than an alarm."""
+    order = np.argsort(-scores)
+    found, flagged = np.cumsum(failed[order]), np.arange(1, len(scores) + 1)
+    best = np.argmax(found / (RECALL_WEIGHT**2 * found[-1] + flagged))
+    return min(0.0, float(scores[order][best : best + 2].mean()))

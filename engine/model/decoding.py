@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from engine.errors import JobError
 from engine.model.batching import choose_batching
 from engine.model.forward import PATHS, PathName, require_finite
+from engine.model.hardware import is_out_of_memory
 from engine.model.loading import LanguageModel
 from engine.model.rows import Rows
 from engine.model.tokens import decode
@@ -46,13 +48,32 @@ class Decoder:
         probe: Probe,
         path: PathName,
         batch_size: int | None = None,
+        note: Callable[[str], None] = lambda _: None,
     ) -> None:
+        self._note = note
         self.model, self.texts, self.probe, self.path = model, texts, probe, path
         self.head = PATHS[path](model.module, probe.head_ids)
         self.batching = choose_batching(model, probe, self.head, batch_size)
 
-    def test(self, ids: list[int], screen: Screen = every_row) -> Steps[dict[int, Outcome]]:
-        """The outcome for each of `ids` that `screen` lets through."""
+    def test(
+        self, ids: list[int], new_screen: Callable[[], Screen] = lambda: every_row
+    ) -> Steps[dict[int, Outcome]]:
+        """The outcome for each of `ids` that the screen lets through.
+
+        When memory runs out, it starts over with half the batch and a new screen.
+        """
+        while True:
+            try:
+                return (yield from self._attempt(ids, new_screen()))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            if self.batching == self.batching.halved():
+                raise JobError("Out of memory even with one token at a time. Free some and resume.")
+            self.batching = self.batching.halved()
+            self._note(f"Out of memory: going on with {self.batching.first_pass} tokens a batch.")
+
+    def _attempt(self, ids: list[int], screen: Screen) -> Steps[dict[int, Outcome]]:
         outcomes: dict[int, Outcome] = {}
         parts: list[Rows] = []
         waiting: list[list[_Reply]] = []

@@ -62,6 +62,7 @@ def _missing_files(source: Source, with_code: bool) -> dict[str, int]:
             name: hf_hub_download(
                 source.name, name, revision=source.revision, dry_run=True
             ).file_size
+            or 0
             for name in model_files(names, with_code)
             if not isinstance(try_to_load_from_cache(source.name, name, None, source.revision), str)
         }

@@ -55,6 +55,14 @@ def used_memory(device: torch.device) -> int:
     return psutil.Process().memory_info().rss
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception of its own for this."""
+    words = ("out of memory", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )
+
+
 def _cgroup_limits() -> list[int]:
     """Caps set by a container or a job scheduler, which the system's figures leave out."""
     try:

@@ -37,7 +37,7 @@ class HookPoints:
         self.activation: Callable[[Tensor], Tensor] = nn.Identity()
         try:
             config = build_bridge_config_from_hf(
-                model.config, type(model).__name__, model.name_or_path, model.dtype
+                model.config, type(model).__name__, str(model.name_or_path), model.dtype
             )
             adapter = ArchitectureAdapterFactory.select_architecture_adapter(config)
             blocks = adapter.get_component_mapping()["blocks"]

@@ -51,7 +51,7 @@ def looks_untrained(indicator: Floats, tied: bool, control: Flags) -> Flags:
 def _never_trained(inputs: Tensor, norms: Tensor, sketch: Tensor) -> Tensor:
     """Rows as resizing a matrix leaves them: zero, the mean of the others, or a copy of one."""
     spread = sketch.norm(dim=1)
-    blank = ~(norms > 1e-3 * norms.nanmedian()) | (spread < 1e-2 * spread.nanmedian())
+    blank: Tensor = ~(norms > 1e-3 * norms.nanmedian()) | (spread < 1e-2 * spread.nanmedian())
     order = sketch[:, 0].argsort()  # copies end up side by side
     gaps = (sketch[order[1:]] - sketch[order[:-1]]).norm(dim=1)
     close = (gaps < 1e-3 * spread.nanmedian()).nonzero()[:, 0]

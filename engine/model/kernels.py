@@ -1,6 +1,7 @@
 """Faster kernels for a stock model's layers. Each computes what the layer it serves computes."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ def use_fast_kernels(model: nn.Module) -> None:
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
     for module in model.modules():
         if type(module) is NewGELUActivation:  # written as eight separate operations
-            module.forward = partial(nn.functional.gelu, approximate="tanh")
+            module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
         elif type(module) in (nn.Linear, Conv1D) and _suits_onednn(module.get_parameter("weight")):
             weight = module.get_parameter("weight")
             if type(module) is nn.Linear and id(weight) not in embeddings:
@@ -31,9 +32,10 @@ def _suits_onednn(weight: Tensor) -> bool:
     )
 
 
-def _onednn_linear(module: nn.Linear | Conv1D, inputs: Tensor) -> Tensor:
+def _onednn_linear(module: Any, inputs: Tensor) -> Tensor:
     if inputs.requires_grad:  # the kernel has no backward pass
-        return type(module).forward(module, inputs)  # type: ignore[arg-type]
+        stock: Tensor = type(module).forward(module, inputs)
+        return stock
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
     outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
         inputs, weight, module.bias, "none", [], ""

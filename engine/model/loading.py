@@ -75,7 +75,7 @@ def load_model(source: Source, settings: Settings, reporter: Reporter) -> Steps[
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{source.name} has no tokenizer files. Save the tokenizer there too.")
         # Eager attention is the one that applies soft caps and returns its patterns.
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=getattr(torch, dtype),
             device_map={"": device},
@@ -83,6 +83,7 @@ def load_model(source: Source, settings: Settings, reporter: Reporter) -> Steps[
             output_loading_info=True,
             **local,
         )
+    module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{source.name} lacks weights that a causal language model needs, such as "

@@ -12,8 +12,8 @@ import orjson
 from platformdirs import user_data_path
 
 from engine.errors import InputError
-from engine.progress import State
-from engine.runs.folder import Run, chunk
+from engine.progress import Progress, State
+from engine.runs.folder import Run, chunk, unpack
 from engine.settings import EXECUTION_SETTINGS, Settings
 from engine.vocabulary import Verdict
 from profiles.probe import ProbeSpec
@@ -91,15 +91,28 @@ def overview(run: Run) -> Overview:
             complete = False
     counts[Verdict.untestable] = manifest.untestable
     counts[Verdict.unchecked] = manifest.rows - counts.sum()
-    return Overview(run, state_of(run, progress and progress.state, complete), named_counts(counts))
+    return Overview(run, state_of(run, progress, complete), named_counts(counts))
 
 
-def state_of(run: Run, reported: State | None, complete: bool) -> State:
-    if reported == "finished" and complete:
+def state_of(run: Run, progress: Progress | None, labelled: bool) -> State:
+    """`labelled` says whether every block's labels could be read after `progress` was."""
+    reported = progress.state if progress else None
+    if reported == "finished" and labelled and _is_scored(run):
         return "finished"
     if run.is_locked():
         return "running"
     return "failed" if reported == "failed" else "interrupted"
+
+
+def _is_scored(run: Run) -> bool:
+    if not run.manifest.hook_points:
+        return True
+    if not (classifier := run.read("classifier", "about")):
+        return False
+    blocks = (i for i, block in enumerate(run.manifest.blocks) if block.stage != "suspects")
+    return not unpack(classifier["about"])["feature_sets"] or all(
+        run.read(chunk("scores", block)) for block in blocks
+    )
 
 
 def named_counts(counts: np.ndarray) -> dict[str, int]:

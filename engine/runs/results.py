@@ -51,7 +51,7 @@ class Results:
         self.refresh_chunks()
         self.progress = progress or self.progress
         complete = len(self.labelled) == len(self.manifest.blocks)
-        self.state = state_of(self.run, progress and progress.state, complete)
+        self.state = state_of(self.run, progress, complete)
 
     def refresh_chunks(self) -> None:
         blocks = range(len(self.manifest.blocks))
@@ -78,7 +78,7 @@ class Results:
     def _read_training(self) -> Training | None:
         if not (stored := self.run.read("classifier", "about", "ids", "plane", "explained")):
             return None
-        training = Training(**unpack(stored.pop("about")), **stored)
+        training = Training(**unpack(stored.pop("about")) | stored)
         self.scores = {
             name: np.full(len(self.vocabulary), np.nan, dtype=np.float32)
             for name in training.feature_sets
@@ -95,7 +95,8 @@ class Results:
 
     @property
     def failed(self) -> Flags:
-        return self.tested & (self.verdicts != Verdict.normal)
+        failed: Flags = self.tested & (self.verdicts != Verdict.normal)
+        return failed
 
     @property
     def undertrained(self) -> Flags:

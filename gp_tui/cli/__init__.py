@@ -8,10 +8,11 @@ import typer
 
 from engine.errors import InputError
 from gp_tui.cli import delete, export, open_app, resume, runs, scan, stop
+from gp_tui.cli.options import Command
 from gp_tui.cli.output import ExitCode, complain
 from profiles.reading import ProfileError
 
-COMMANDS = {
+COMMANDS: dict[str, Command] = {
     "open": open_app.open_app,
     "scan": scan.scan,
     "resume": resume.resume,

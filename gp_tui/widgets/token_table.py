@@ -50,7 +50,7 @@ class TokenTable(ScrollView, can_focus=True):
 
     def show(self, results: Results | None, ids: Ids, keep_place: bool) -> None:
         """At the top, the table follows new verdicts. Elsewhere it stays on its token."""
-        found = np.flatnonzero(ids == self.token) if keep_place and self.cursor else []
+        found = np.flatnonzero(ids == (self.token if keep_place and self.cursor else -1))
         cursor = int(found[0]) if len(found) else min(self.cursor * keep_place, len(ids) - 1)
         top = self.scroll_offset.y + cursor - self.cursor if keep_place else 0
         self._results, self.ids, self.cursor = results, ids, max(cursor, 0)

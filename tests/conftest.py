@@ -1,0 +1,98 @@
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from gp_tui.cli import main
+from tests import tiny
+from tests.helpers import SMALL_BLOCKS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--agreement-tokens",
+        type=int,
+        default=16,
+        help="random tokens of each real model and probe to compare with plain generation",
+    )
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLITCHPROBER_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def copier(tmp_path_factory):
+    return tiny.train_copier(tmp_path_factory.mktemp("models") / "copier")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny.make_tokenizer()
+
+
+@pytest.fixture
+def own_copier(copier, tmp_path):
+    """A copy that the test may change."""
+    return shutil.copytree(copier.folder, tmp_path / "own-copier")
+
+
+@pytest.fixture(scope="session")
+def _finished_run(copier, tmp_path_factory):
+    home = tmp_path_factory.mktemp("finished")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        patch.setenv("GLITCHPROBER_HOME", str(home))
+        main(["scan", copier.folder, *SMALL_BLOCKS])
+    assert ending.value.code == 0
+    return next((home / "runs").iterdir())
+
+
+@pytest.fixture
+def finished_run(_finished_run, home):
+    """The folder of a whole scan of the copier, in this test's home."""
+    return shutil.copytree(_finished_run, home / "runs" / _finished_run.name)
+
+
+@pytest.fixture
+def cli(capfd):
+    return Cli(capfd)
+
+
+class Cli:
+    """Runs commands in this process."""
+
+    def __init__(self, capture):
+        self._capture = capture
+
+    def __call__(self, *arguments):
+        self._capture.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        out, err = self._capture.readouterr()
+        return SimpleNamespace(code=ending.value.code, out=out, err=err)
+
+    def json(self, *arguments):
+        result = self(*arguments, "--json")
+        assert result.code == 0, result.err
+        return json.loads(result.out)
+
+    def rows(self, run):
+        result = self("export", Path(run), "--format", "jsonl")
+        assert result.code == 0, result.err
+        return [json.loads(line) for line in result.out.split("\n")[:-1]]
+
+    def refusal(self, *arguments):
+        """The one message of a command that exits with 2."""
+        result = self(*arguments)
+        assert (result.code, result.out) == (2, ""), result.err
+        assert "Traceback" not in result.err
+        [message] = [line for line in result.err.splitlines() if line.startswith("Error")]
+        return message

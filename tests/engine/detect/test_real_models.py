@@ -1,0 +1,99 @@
+"""The engine against plain transformers and a TransformerBridge, on real weights."""
+
+import numpy as np
+import pytest
+import torch
+from transformer_lens.model_bridge import TransformerBridge
+
+from engine.detect.features import HOOK_NAMES, FeatureReader, available_features
+from engine.detect.prompts import compile_probe
+from engine.model.decoding import Decoder
+from engine.model.hook_points import HookPoints
+from engine.model.shared_head import SharedHead
+from engine.model.tokens import read_vocabulary
+from profiles.probe import CONFIRMATION_PROBES, load_probe
+from tests.helpers import GPT2, REAL_MODELS, finish, load
+from tests.reference import Reference
+
+
+@pytest.fixture(scope="module", params=REAL_MODELS)
+def real(request):
+    model = load(request.param, device="cpu")
+    return request.param, model, read_vocabulary(model)
+
+
+@pytest.mark.parametrize("probe", ["echo", "paper", "authors"])
+def test_failed_agrees_with_plain_generation(real, probe, cli, pytestconfig, record_property):
+    name, _, vocabulary = real
+    count = pytestconfig.getoption("--agreement-tokens")
+    testable = np.flatnonzero(vocabulary.testable())
+    ids = np.random.default_rng(7).choice(testable, count, replace=False).tolist()
+    options = ("--probe", probe, "--skip-control", "--ids", ",".join(map(str, ids)))
+    summary = cli.json("scan", name, "--device", "cpu", *options)
+    rows = cli.rows(summary["run"])
+    expected = Reference(name, "sdpa").failed(summary["probe"], ids)
+    differing = [i for i, failed in zip(ids, expected, strict=True) if rows[i]["failed"] != failed]
+    record_property("agreement", f"{count - len(differing)} of {count}; {sum(expected)} fail")
+    assert summary["forward"] == "shared-head"
+    assert len(differing) <= 0.002 * count
+
+
+def test_features_match_a_transformer_bridge(real):
+    name, model, _ = real
+    probe, layers, seen = compile_probe(load_probe("echo"), model), [7, 10], {}
+    points = HookPoints(model.module, layers)
+    names = [name for kind in HOOK_NAMES for name in available_features(points, layers, kind)]
+    prompts = torch.tensor([[*probe.head_ids, token, *probe.tail_ids] for token in (1000, 30000)])
+    rows = SharedHead(model.module, probe.head_ids).start(2)
+    FeatureReader(points, names, ["last", "token"], probe).read(
+        lambda: rows.advance(prompts[:, len(probe.head_ids) :]),
+        lambda view, name, values: seen.update({(view, name): values}),
+    )
+    bridge = TransformerBridge.boot_transformers(name, device="cpu")
+    with torch.no_grad():
+        _, cache = bridge.run_with_cache(prompts)
+
+    assert len(seen) == 2 * len(layers) * (3 if "Smol" in name else 2)
+    for (view, hook), values in seen.items():
+        place = -1 if view == "last" else len(probe.head_ids)
+        if hook.endswith("pattern"):
+            expected = cache[hook][:, :, place].flatten(1)
+        else:
+            expected = cache[hook][:, place]
+            expected = torch.nn.functional.silu(expected) if hook.endswith("pre") else expected
+        # pythia's attention scores are in the thousands, where float32 rounding shows.
+        assert (values - expected).norm() < (1e-2 if "pythia" in name else 1e-4) * expected.norm()
+
+
+@pytest.mark.parametrize("probe_name", ["echo", *CONFIRMATION_PROBES])
+def test_no_example_shows_the_answer_for_a_token(real, probe_name):
+    _, model, vocabulary = real
+    probe = compile_probe(load_probe(probe_name), model)
+    for token in set(probe.head_ids) - set(vocabulary.reasons):
+        text = vocabulary.texts[token]
+        assert f"{probe.head_text[-1]}{text}{probe.tail_text}{text}" not in probe.head_text
+    assert probe_name != "echo" or len(probe.tail_ids) <= 2
+
+
+def test_gpt2s_famous_tokens_are_undertrained_glitches(cli):
+    summary = cli.json("scan", GPT2, "--ids", "30898,42090,262,447")
+    rows = [row for row in cli.rows(summary["run"]) if row["failed"] is not None]
+    assert [(row["text"], row["verdict"], row["undertrained"]) for row in rows] == [
+        (" the", "normal", False),
+        ("rawdownload", "glitch", True),
+        (" TheNitrome", "glitch", True),
+    ]
+
+
+def test_a_reply_that_builds_a_character_from_several_tokens_matches():
+    model = load(GPT2)
+    texts = read_vocabulary(model).texts
+    # gpt2 spells 語 in bytes. A token with that text must be judged on the whole character.
+    spelling = model.tokenizer.encode("語")
+    assert len(spelling) > 1
+    spec = load_probe("echo").model_copy(update={"template": "語,語,語,語,語,語,語,語{token}"})
+    comma = model.tokenizer.encode(",")[0]
+    texts[comma] = "語"
+    decoder = Decoder(model, texts, compile_probe(spec, model), "shared-head")
+    outcome = finish(decoder.test([comma]))[comma]
+    assert (outcome.passed, outcome.reply) == (True, "語")

@@ -1,0 +1,148 @@
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from transformers import BertConfig, T5Config
+
+from engine.model import hardware
+from tests.helpers import start
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("config", [BertConfig(), T5Config()], ids=["bert", "t5"])
+def test_a_model_that_is_not_causal_is_refused(cli, tmp_path, home, config):
+    config.save_pretrained(tmp_path / "model")
+    assert "not a causal language model" in cli.refusal("scan", tmp_path / "model")
+    assert not any((home / "runs").iterdir())
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(cli, own_copier):
+    edit_config(own_copier, hidden_size=65536, intermediate_size=262144, num_hidden_layers=40)
+    assert "2062.2B parameters and needs about" in cli.refusal("scan", own_copier)
+
+
+def test_a_job_schedulers_memory_limit_counts(cli, copier, monkeypatch):
+    monkeypatch.setattr(hardware, "_cgroup_limits", lambda: [100_000_000])
+    assert "needs about" in cli.refusal("scan", copier.folder, "--device", "cpu")
+
+
+def test_remote_code_runs_only_when_asked(cli, own_copier, tmp_path):
+    proof = tmp_path / "ran"
+    (own_copier / "custom.py").write_text(
+        f"open({str(proof)!r}, 'w').close()\n"
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'custom'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    edit_config(own_copier, model_type="custom", auto_map=classes)
+    assert "--trust-remote-code" in cli.refusal("scan", own_copier)
+    assert not proof.exists()
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    process = start("scan", own_copier, "--trust-remote-code", env=environment)
+    _, err = process.communicate()
+    assert (process.returncode, proof.exists()) == (0, True), err
+
+
+@pytest.mark.parametrize(
+    ("file", "cause"),
+    [
+        ("config.json", "no config.json"),
+        ("model.safetensors", "Cannot load"),
+        ("tokenizer.json", "oken"),
+    ],
+)
+def test_a_folder_that_lacks_a_file_is_refused(cli, own_copier, file, cause):
+    (own_copier / file).unlink()
+    assert cause in cli.refusal("scan", own_copier)
+
+
+def test_missing_weights_are_never_filled_with_random_ones(cli, own_copier):
+    edit_config(own_copier, num_hidden_layers=3)
+    assert "lacks weights" in cli.refusal("scan", own_copier)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves one folder as the model `tiny/copier`, the way huggingface.co does."""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        folder, commit, path = self.server.folder, self.server.commit, self.path.split("?")[0]
+        status, headers, body = 200, {"X-Repo-Commit": commit}, b""
+        file = folder / path.rpartition("/")[2]
+        if "tiny/gated" in path:
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif "tiny/copier" not in path:
+            status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif "/tree/" in path:
+            entries = [
+                {"type": "file", "path": p.name, "size": 1, "oid": "0"} for p in folder.iterdir()
+            ]
+            body = json.dumps(entries).encode()
+        elif file.is_file():
+            body, headers["ETag"] = file.read_bytes(), hashlib.sha1(file.read_bytes()).hexdigest()
+        else:
+            status, headers["X-Error-Code"] = 404, "EntryNotFound"
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(copier, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.commit = Path(copier.folder), "a" * 40
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def command(*arguments, **variables):
+            variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+            variables |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "cache")}
+            process = start(*arguments, env=os.environ | variables)
+            out, err = process.communicate()
+            return process.returncode, out, err
+
+        server.command = command
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("tiny/gated", "is gated"),
+        ("tiny/unknown", "no such model"),
+        ("./a/b c", "neither a folder"),
+    ],
+)
+def test_a_model_that_cannot_be_fetched_gets_one_message(hub, name, cause):
+    code, out, err = hub.command("scan", name)
+    assert (code, out, len(err.splitlines())) == (2, "", 1)
+    assert cause in err
+
+
+def test_a_download_is_scanned_offline_and_a_new_revision_gets_a_new_run(hub):
+    def run_of(*options, **variables):
+        code, out, err = hub.command("scan", "tiny/copier", "--json", *options, **variables)
+        assert code == 0, err
+        return json.loads(out)["run"]
+
+    first = run_of()
+    assert run_of(HF_HUB_OFFLINE="1") == first
+    assert run_of("--seed", "1", HF_HUB_OFFLINE="1") != first
+    hub.commit = "b" * 40
+    assert run_of() != first

@@ -1,0 +1,145 @@
+import itertools
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from engine.runs.folder import Run
+from tests.helpers import SMALL_BLOCKS, start, wait_until
+
+
+def fail_at_write(monkeypatch, number):
+    """The disk is full for that one checkpoint."""
+    writes, write = itertools.count(), Run.write
+
+    def faulty(self, name, /, **arrays):
+        if next(writes) == number:
+            raise OSError(28, os.strerror(28))
+        write(self, name, **arrays)
+
+    monkeypatch.setattr(Run, "write", faulty)
+
+
+def labels_written(home):
+    return {file.name: file.stat().st_mtime_ns for file in home.glob("runs/*/chunks/labels*")}
+
+
+@pytest.mark.parametrize(
+    "options", [(), ("--strategy", "paper"), ("--dtype", "bfloat16")], ids=["full", "paper", "bf16"]
+)
+def test_a_break_at_any_checkpoint_resumes_to_the_same_results(
+    cli, copier, home, monkeypatch, options
+):
+    command = ("scan", copier.folder, "--ids", "300-599", *SMALL_BLOCKS, *options)
+    unbroken = cli.rows(cli.json(*command)["run"])
+    assert any(row["score"] is not None for row in unbroken)
+    for number in itertools.count(1, 3 if options else 1):
+        shutil.rmtree(home)
+        with monkeypatch.context() as patch:
+            fail_at_write(patch, number)
+            result = cli(*command)
+        if result.code == 0:
+            break
+        assert (result.code, "No space left" in result.err) == (3, True)
+        kept = labels_written(home)
+        assert cli.rows(cli.json("resume")["run"]) == unbroken
+        assert kept.items() <= labels_written(home).items()
+    assert number > 12
+
+
+@pytest.mark.parametrize(
+    "after", ["manifest.json", "chunks/raw-00002.npz", "chunks/labels-00006.npz"]
+)
+def test_kill_9_then_the_same_command(cli, copier, home, _finished_run, after):
+    command = ("scan", copier.folder, *SMALL_BLOCKS)
+    process = start(*command)
+    wait_until(lambda: any(home.glob(f"runs/*/{after}")))
+    process.kill()
+    process.communicate()
+    assert cli.json("runs")[0]["state"] == "interrupted"
+    assert cli.rows(cli.json(*command)["run"]) == cli.rows(_finished_run)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "chunks/labels-00000.npz",
+        "chunks/labels-00002.npz",
+        "chunks/labels-00008.npz",
+        "chunks/scores-00008.npz",
+        "classifier.npz",
+    ],
+)
+def test_a_damaged_checkpoint_is_computed_again(cli, finished_run, file):
+    whole = cli.rows(finished_run)
+    (finished_run / file).write_bytes((finished_run / file).read_bytes()[:-40])
+    assert cli.json("runs")[0]["state"] == "interrupted"
+    assert cli.rows(cli.json("resume")["run"]) == whole
+
+
+def slow_scan(copier, home):
+    process = start(
+        "scan", copier.folder, "--block-size", "1", "--strategy", "exhaustive", "--json"
+    )
+    wait_until(lambda: labels_written(home))
+    return process
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, "stop"])
+def test_a_stopped_scan_exits_with_130_and_keeps_its_work(cli, copier, home, how):
+    process = slow_scan(copier, home)
+    if how == "stop":
+        assert cli.json("runs")[0]["state"] == "running"
+        assert "is running" in cli.refusal("delete", copier.folder)
+        assert cli("stop", copier.folder).code == 0
+    else:
+        process.send_signal(how)
+    summary = json.loads(process.communicate()[0])
+    assert (process.returncode, summary["state"]) == (130, "interrupted")
+    assert summary["counts"]["normal"] > 0 < summary["counts"]["unchecked"]
+
+
+def test_the_same_command_follows_a_running_scan_which_outlives_a_hang_up(cli, copier, home):
+    process = slow_scan(copier, home)
+    process.send_signal(signal.SIGHUP)
+    summary = cli.json(*process.args[1:-1])
+    process.communicate()
+    assert (process.returncode, summary["state"]) == (0, "finished")
+    assert (summary["seconds"]["load"], len(cli.json("runs"))) == (0, 1)
+
+
+def interrupt(cli, monkeypatch, *command):
+    with monkeypatch.context() as patch:
+        fail_at_write(patch, 4)
+        assert cli(*command).code == 3
+    return Path(cli.json("runs")[0]["run"])
+
+
+def test_a_changed_model_is_never_mixed_into_an_old_run(cli, own_copier, monkeypatch):
+    old = interrupt(cli, monkeypatch, "scan", own_copier)
+    weights = own_copier / "model.safetensors"
+    times, data = weights.stat(), bytearray(weights.read_bytes())
+    data[-4] ^= 1
+    weights.write_bytes(data)
+    os.utime(weights, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert "has changed" in cli.refusal("resume", old)
+    assert cli.json("scan", own_copier)["run"] != str(old)
+
+
+def test_a_resume_uses_the_stored_prompt(cli, own_copier, monkeypatch):
+    clock = "{{ strftime_now('%S.%f') }} {{ messages[0].content }}"
+    (own_copier / "chat_template.jinja").write_text(clock)
+    command = ("scan", own_copier, "--probe", "paper", "--skip-control")
+    stored = Run(interrupt(cli, monkeypatch, *command)).manifest.probe.head_ids
+    monkeypatch.setattr("engine.detect.launch.compile_probe", None)
+    assert cli.json(*command)["probe"]["head_ids"] == stored
+
+
+def test_a_run_from_a_newer_version_is_left_alone(cli, finished_run):
+    file = finished_run / "manifest.json"
+    file.write_text(file.read_text().replace('"format_version":1', '"format_version":99'))
+    assert "newer glitchprober" in cli.refusal("resume", finished_run)
+    assert "newer glitchprober" in cli("runs").err
