@@ -34,6 +34,7 @@ Parting = Literal["stop", "detach", "carry on"]
 
 class GlitchProberApp(App[Parting]):
     TITLE = "GlitchProber"
+    AUTO_FOCUS = "#scan, Button, .page"
     CSS_PATH = "app.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
@@ -121,8 +122,7 @@ class GlitchProberApp(App[Parting]):
         if self.session.is_working:
             question = "A scan is running. It keeps its finished work, and can be resumed."
             buttons = {"cancel": "Keep scanning", "stop": "Stop it"}
-            answer = await self.push_screen_wait(Dialog("Stop this scan?", question, buttons))
-            if answer != "stop":
+            if await self._ask("Stop this scan?", question, buttons) != "stop":
                 return
         self.session.stop()
         while self.session.is_busy:
@@ -130,6 +130,9 @@ class GlitchProberApp(App[Parting]):
         action()
         self._awaits_verdicts = self.pane.id == "model"
         self._changed.set()
+
+    async def _ask(self, title: str, message: str, buttons: dict[str, str]) -> str:
+        return await self.push_screen_wait(Dialog(title, message, buttons))
 
     @on(ModelPane.ScanAsked)
     def _scan(self, event: ModelPane.ScanAsked) -> None:
@@ -144,8 +147,7 @@ class GlitchProberApp(App[Parting]):
             return
         if run.exists() and catalog.overview(run).state in ("interrupted", "failed"):
             buttons = {"resume": "Resume", "open": "Only open", "cancel": "Cancel"}
-            dialog = Dialog("Unfinished run", f"{run.name} has tokens left to test.", buttons)
-            answer = await self.push_screen_wait(dialog) or "cancel"
+            answer = await self._ask("Unfinished run", f"{run.name} has work left.", buttons)
         if answer == "resume":
             self._begin(partial(self.session.start, Request(str(run.path))))
         elif answer == "open":

@@ -13,11 +13,11 @@ from textual.widgets import Button, Static
 from engine.escapes import printable
 
 
-class Dialog(ModalScreen[str | None]):
-    """Answers with the key of the chosen button, or None on Escape."""
+class Dialog(ModalScreen[str]):
+    """Answers with the key of the chosen button, or "cancel" on Escape."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape", "dismiss(None)", "Close", id="dialog.close"),
+        Binding("escape", "dismiss('cancel')", "Close", id="dialog.close"),
         Binding("left", "app.focus_previous", "Previous", show=False, id="dialog.previous"),
         Binding("right", "app.focus_next", "Next", show=False, id="dialog.next"),
     ]

@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import HorizontalGroup, VerticalGroup, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widget import Widget
-from textual.widgets import Button, Checkbox, Input, Label, Select
+from textual.widgets import Button, Input, Label, Select
 
 from engine.errors import InputError
 from engine.settings import Settings, make_settings, option_name
@@ -57,7 +57,7 @@ class SettingsForm(ModalScreen[dict[str, object] | None]):
         values = {}
         for name in Settings.model_fields:
             control = self.query_one(f"#{name}")
-            assert isinstance(control, Input | Select | Checkbox)
+            assert isinstance(control, Input | Select)
             if str(control.value).strip():
                 values[name] = str(control.value).strip()
         try:
@@ -72,7 +72,9 @@ class SettingsForm(ModalScreen[dict[str, object] | None]):
 def _control(name: str, value: object) -> Widget:
     kind = Settings.model_fields[name].annotation
     if isinstance(value, bool):
-        return Checkbox(value=value, id=name, compact=True)
+        return Select(
+            [("no", False), ("yes", True)], value=value, allow_blank=False, id=name, compact=True
+        )
     if get_origin(kind) is Literal:
         choices = [(choice, choice) for choice in get_args(kind)]
         return Select(choices, value=value, allow_blank=False, id=name, compact=True)

@@ -1,19 +1,17 @@
 """Pane 3: how well the SVM tells failing tokens from their activations."""
 
-import numpy as np
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.widgets import Sparkline
-from textual_plot import PlotWidget
 
 from engine.runs.metrics import Confusion
 from engine.runs.results import Results, Training
 from gp_tui import phrases
 from gp_tui.panes.pane import Pane
 from gp_tui.widgets.lines import MUTED, Lines, styled
+from gp_tui.widgets.scatter import Scatter
 
-MOST_POINTS = 600  # of each label; a terminal has no room for more
 EXPLANATION = (
     "An SVM learns from the sample which activations go with a failure. Recall is the share of "
     "failing tokens that it flags; precision is the share of flagged tokens that do fail."
@@ -30,9 +28,8 @@ class ClassifierPane(Pane):
                     box.border_title = "Explained variance"
                     yield Lines("explained")
                     yield Sparkline()
-            plot = PlotWidget(id="scatter", classes="box", allow_pan_and_zoom=False)
-            plot.border_title, plot.border_subtitle = "PCA of the sample", "· passed  x failed"
-            plot.can_focus = False
+            plot = Scatter("scatter")
+            plot.border_title = "The sample, on the first two components"
             yield plot
 
     def show_results(self) -> None:
@@ -69,14 +66,7 @@ class ClassifierPane(Pane):
             [total, f"{training.explained[0]:.1%} in the first"]
         )
         self.query_one(Sparkline).data = training.explained.tolist()
-        plot, failed = self.query_one(PlotWidget), results.failed[training.ids]
-        colors = self.app.get_css_variables()
-        plot.clear()
-        for rows, marker, color in ((~failed, "·", "success"), (failed, "x", "error")):
-            if len(points := training.plane[rows]):
-                points = points[np.linspace(0, len(points) - 1, MOST_POINTS).astype(int)]
-                style = colors[color].removeprefix("ansi_")
-                plot.scatter(points[:, 0], points[:, 1], marker=marker, marker_style=style)
+        self.query_one(Scatter).plot(training.plane, results.failed[training.ids])
 
 
 def _table(results: Results) -> list[Content | str]:

@@ -3,6 +3,7 @@ import time
 from textual.content import Content
 
 from engine.escapes import printable
+from engine.progress import Progress, gigabytes
 from gp_tui import phrases
 from gp_tui.view import View
 from gp_tui.widgets.lines import Lines
@@ -15,12 +16,7 @@ class StatusLine(Lines):
         progress, results = view.progress, view.results
         parts = []
         if view.is_running:
-            parts += [phrases.activity(progress), "watching" if progress.following else ""]
-            parts.append(phrases.hardware(progress))
-            if progress.checkpoint_time:
-                parts.append(
-                    time.strftime("saved %H:%M:%S", time.localtime(progress.checkpoint_time))
-                )
+            parts = _job(progress)
         elif results:
             advice = "" if results.state == "finished" else " (p continues)"
             parts += [results.state + advice, phrases.tally(results.counts)]
@@ -28,3 +24,16 @@ class StatusLine(Lines):
         name = view.model.rpartition("/")[2] if parts else "No run is open"
         rest = "".join(f" · {part}" for part in parts if part)
         self.set([Content.assemble((printable(name), "bold"), caveat, printable(rest))])
+
+
+def _job(progress: Progress) -> list[str]:
+    """Short enough for 80 columns."""
+    done, total = progress.stages.get(progress.stage, (0, 0))
+    saved, left = progress.checkpoint_time, progress.seconds_left
+    return [
+        phrases.STAGE_NAMES[progress.stage] + (f" {done / total:.0%}" if total > 1 else ""),
+        "" if left is None else f"{phrases.duration(left)} left",
+        gigabytes(progress.memory) if progress.memory else "",
+        time.strftime("saved %H:%M", time.localtime(saved)) if saved else "",
+        "watching" if progress.following else "",
+    ]
