@@ -17,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
 
 from engine.runs.folder import Run
@@ -31,8 +32,11 @@ def run_scan(model, probe, options):
     command = [Path(sys.executable).with_name("glitchprober"), "scan", model, "--json"]
     command += ["--probe", probe, "--skip-control", "--fresh", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        watched, peak = psutil.Process(process.pid), 0
+        while process.poll() is None:  # a child's own figure would start from this process's
+            peak = max(peak, watched.memory_info().rss)
+            time.sleep(0.05)
         summary = json.loads(process.stdout.read())
-        peak = os.wait4(process.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return summary, Results(Run(Path(summary["run"]))), peak
 
 

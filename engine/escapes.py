@@ -7,6 +7,9 @@ _INVISIBLE = re.compile(
     "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0"
     "\U000e0100-\U000e01ef]"
 )
+_ESCAPE = re.compile(  # of any character but a lone surrogate
+    r"\\([\\nrt]|x(?i:[0-9a-f]{2})|u(?i:(?!d[89a-f])[0-9a-f]{4})|U(?i:00(0[1-9a-f]|10)[0-9a-f]{4}))"
+)
 
 
 def visible(text: str) -> str:
@@ -28,3 +31,8 @@ def quoted(text: str) -> str:
 
 def _escape(char: str) -> str:
     return char.encode("unicode_escape").decode("ascii")
+
+
+def unescaped(text: str) -> str:
+    """The reverse of `visible`, for what a user types. Any other backslash stays as it is."""
+    return _ESCAPE.sub(lambda match: match[0].encode().decode("unicode_escape"), text)

@@ -5,17 +5,25 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from engine.errors import InputError, JobError
-from engine.model.source import Source, resolve
+from engine.model.source import resolve
 from engine.progress import Progress
 from engine.runs import catalog
+from engine.runs.destination import check_destination, is_saved
+from engine.runs.fixes import Fix, FixPlan, PendingFix, tokens_to_fix
 from engine.runs.folder import Run
-from engine.settings import EXECUTION_SETTINGS, Settings, make_settings
+from engine.runs.results import Results
+from engine.settings import EXECUTION_SETTINGS, FixSettings, Settings, make_settings
 from engine.steps import POLL_SECONDS, Steps
+from engine.texts import read_keep_files
+from engine.trial import Question
 from engine.worker import Interrupted, Job
-from profiles.probe import load_probe
+from profiles.probe import SLOT, ProbeSpec, load_probe
+
+Typed = Mapping[str, object]  # settings as the user gave them
 
 # What a job that follows another reports about itself.
 OWN_FIELDS = {"state", "error", "bad_input", "load_seconds"}
+FREE_REPLY_TOKENS = 32
 
 
 def scan(model: str, settings: Settings, fresh: bool, job: Job) -> Steps[None]:
@@ -32,28 +40,27 @@ def scan(model: str, settings: Settings, fresh: bool, job: Job) -> Steps[None]:
             return launch.continue_scan(run, settings, job)
         return launch.begin_scan(run, source, settings, spec, job)
 
-    yield from _work_or_follow(run, work, job)
+    yield from _scan_or_follow(run, work, job)
 
 
-def resume(run: Run, execution: Mapping[str, object], job: Job) -> Steps[None]:
-    """Continues a run on its stored device and batch size, unless `execution` names others."""
-    manifest = run.manifest
-    job.update(model=manifest.model)
-    # A run folder may come from someone else, so its word on remote code counts for nothing.
-    stored = manifest.settings.model_dump(exclude={"trust_remote_code"})
-    settings = make_settings(stored | dict(execution))
+def resume(run: Run, execution: Typed, job: Job) -> Steps[None]:
+    """Continues the run's last job: a fix if one is unfinished, else the scan."""
+    job.update(model=run.manifest.model)
+    settings = _execution(run, execution)
 
     def work() -> Steps[None]:
-        if Source(manifest.model, manifest.revision).is_folder:
-            yield from _require_unchanged(run)
         from engine.detect import launch
 
-        yield from launch.continue_scan(run, settings, job)
+        return launch.continue_scan(run, settings, job)
 
-    yield from _work_or_follow(run, work, job)
+    if pending := run.read_record("pending-fix", PendingFix):
+        yield from _fix_or_follow(Results(run), pending, settings, job)
+    else:
+        run.pending_fix.unlink(missing_ok=True)  # a damaged one; `fix` still finds its blocks
+        yield from _scan_or_follow(run, work, job)
 
 
-def take_up(target: str, typed: Mapping[str, object], fresh: bool, job: Job) -> Steps[None]:
+def take_up(target: str, typed: Typed, fresh: bool, job: Job) -> Steps[None]:
     """Resumes `target` if it names a run, and scans it otherwise."""
     if (run := catalog.named_run(target)) is None:
         yield from scan(target, make_settings(typed), fresh, job)
@@ -66,6 +73,57 @@ def take_up(target: str, typed: Mapping[str, object], fresh: bool, job: Job) -> 
         yield from resume(run, typed, job)
 
 
+def fix(
+    run: Run, settings: FixSettings, keep: list[Path], save: Path | None, execution: Typed, job: Job
+) -> Steps[None]:
+    """Starts this fix, or resumes it, follows it or finds it finished."""
+    job.update(model=run.manifest.model)
+    results = Results(run)
+    if not (tokens := tokens_to_fix(results, settings)):
+        fragile = " It has fragile ones: use --tokens failed." * bool(results.counts["fragile"])
+        among = " among those --ids" if settings.ids else ""
+        raise InputError(f"Run {run.name} has no {settings.tokens} tokens{among}.{fragile}")
+    if not results.scan_is_complete:
+        job.note(
+            f"The scan is unfinished, so this repairs the {len(tokens):,} tokens found so far."
+        )
+    plan = FixPlan(settings=settings, tokens=tokens, keep=read_keep_files(keep))
+    pending = PendingFix(plan=plan, save=str(save.expanduser().resolve()) if save else None)
+    yield from _fix_or_follow(results, pending, _execution(run, execution), job)
+
+
+def ask(results: Results, question: Question, execution: Typed, job: Job) -> Steps[None]:
+    """Answers in `job.snapshot.trial`. It takes no lock, so it works beside any other job."""
+    manifest, spec = results.manifest, None
+    if question.prompt is not None:
+        if question.prompt.count(SLOT) != 1:
+            raise InputError(f"A prompt needs {SLOT} exactly once, where the token goes.")
+        spec = ProbeSpec(
+            name="prompt",
+            template=question.prompt,
+            chat=question.chat,
+            max_new_tokens=FREE_REPLY_TOKENS,
+        )
+    elif question.probe and question.probe not in [
+        p.name for p in (manifest.probe, *manifest.confirmation)
+    ]:
+        spec = load_probe(question.probe)
+    settings = _execution(results.run, execution)
+    job.stage("load")
+    yield
+    from engine.repair import console
+
+    yield from console.answer(results, question, spec, settings, job)
+
+
+def unload(job: Job) -> Steps[None]:
+    if job.held:
+        from engine.residence import release
+
+        release(job)
+    yield
+
+
 def watch(run: Run, job: Job) -> Steps[None]:
     """Mirrors the progress of the job that holds the run, and ends as that job ends."""
     yield from _follow(run, job)
@@ -74,6 +132,13 @@ def watch(run: Run, job: Job) -> Steps[None]:
         raise (InputError if last.bad_input else JobError)(last.error)
     if last.state != "finished":
         raise Interrupted
+
+
+def _execution(run: Run, typed: Typed) -> Settings:
+    """The run's settings, with its stored device and batch size unless the user names others."""
+    # A run folder may come from someone else, so its word on remote code counts for nothing.
+    stored = run.manifest.settings.model_dump(exclude={"trust_remote_code"})
+    return make_settings(stored | dict(typed))
 
 
 def _follow(run: Run, job: Job) -> Steps[None]:
@@ -88,8 +153,8 @@ def _follow(run: Run, job: Job) -> Steps[None]:
         yield
 
 
-def _work_or_follow(run: Run, work: Callable[[], Steps[None]], job: Job) -> Steps[None]:
-    if run.exists() and catalog.overview(run).state == "finished":
+def _scan_or_follow(run: Run, work: Callable[[], Steps[None]], job: Job) -> Steps[None]:
+    if run.exists() and Results(run).scan_is_complete:
         job.update(run=str(run.path))
         return
     while not job.own(run):
@@ -100,12 +165,32 @@ def _work_or_follow(run: Run, work: Callable[[], Steps[None]], job: Job) -> Step
     yield from work()
 
 
-def _require_unchanged(run: Run) -> Steps[None]:
-    manifest = run.manifest
-    if not Path(manifest.model).is_dir():
-        raise InputError(f"Run {run.name} needs its model at {manifest.model}. Put it back there.")
-    if (yield from resolve(manifest.model)).revision != manifest.revision:
+def _fix_or_follow(
+    results: Results, pending: PendingFix, execution: Settings, job: Job
+) -> Steps[None]:
+    run, plan = results.run, pending.plan
+    folder = Path(pending.save) if pending.save else None
+    job.update(fix=plan.name)
+    is_pending = run.read_record("pending-fix", PendingFix) == pending
+    if folder:
+        check_destination(folder, run, plan)
+        folder = None if is_saved(folder, run, plan) else folder
+    if not folder and not is_pending and Fix(run, plan.name).read_scorecard():
+        job.update(run=str(run.path))
+    elif job.own(run):
+        run.write_record("pending-fix", pending)
+        from engine.repair import fixing
+
+        try:
+            yield from fixing.run_fix(results, plan, folder, execution, job)
+        except InputError:
+            if not is_pending:  # it could not start, so there is nothing to resume
+                run.pending_fix.unlink()
+            raise
+        run.pending_fix.unlink()
+    elif is_pending:
+        yield from watch(run, job)
+    else:
         raise InputError(
-            f"{manifest.model} has changed since run {run.name} began, and results of two models "
-            f"are never mixed. Scan it anew: glitchprober scan {manifest.model}"
+            f"Another job is working on {run.name}. Wait for it, or: glitchprober stop {run.name}"
         )

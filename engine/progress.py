@@ -5,8 +5,24 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from engine.trial import Trial
+
 State = Literal["running", "interrupted", "failed", "finished"]
-Stage = Literal["find", "download", "load", "control", "suspects", "sample", "screen", "classify"]
+Stage = Literal[
+    "find",
+    "download",
+    "load",
+    "control",
+    "suspects",
+    "sample",
+    "screen",
+    "classify",
+    "write",
+    "calibrate",
+    "repair",
+    "score",
+    "save",
+]
 
 
 class Exchange(BaseModel, frozen=True):
@@ -31,6 +47,8 @@ class Progress(BaseModel, frozen=True):
     forward: str = ""
     notes: tuple[str, ...] = ()  # things to tell the user once, oldest first
     recent: tuple[Exchange, ...] = ()
+    fix: str | None = None  # the name of the fix that the job makes
+    trial: Trial | None = None  # the console's question, as far as it is answered
     checkpoint_time: float | None = None
     load_seconds: float = 0.0
     error: str | None = None

@@ -1,20 +1,32 @@
-"""A scan's settings: one definition behind the options, the app's form and the manifest."""
+"""Settings of a scan and of a fix: one definition behind the options, forms and stored runs."""
 
 import re
 from collections.abc import Mapping
-from typing import Literal, get_args
+from typing import Annotated, Literal, TypeVar, get_args
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, field_validator
 
 from engine.errors import InputError
 from profiles.reading import describe
 
 StrategyName = Literal["full", "paper", "exhaustive"]
+MethodName = Literal["embedding", "activation", "rule", "split"]
 DtypeName = Literal["float32", "bfloat16", "float16"]
 FeatureKind = Literal["attention", "gate", "data"]
 
 # These change how a scan runs and not what it finds, so they never make another run.
 EXECUTION_SETTINGS = {"device", "batch_size", "trust_remote_code"}
+
+
+def _canonical_ranges(text: str | None) -> str | None:
+    if text is None:
+        return None
+    spans = parse_ranges(text)
+    return ",".join(f"{s[0]}-{s[-1]}" if s[0] != s[-1] else str(s[0]) for s in spans)
+
+
+Ranges = Annotated[str | None, AfterValidator(_canonical_ranges)]
+Kind = TypeVar("Kind", bound=BaseModel)
 
 
 class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -27,7 +39,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         description="full tests every token and measures the SVM; paper tests only what the "
         "SVM flags; exhaustive tests every token without an SVM.",
     )
-    ids: str | None = Field(
+    ids: Ranges = Field(
         default=None, description="Only these tokens, such as 100-199,4000. Default: all."
     )
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seed of the random sample.")
@@ -46,7 +58,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     components: int = Field(default=75, ge=1, le=1024, description="Dimensions that PCA keeps (P).")
     svm_c: float = Field(default=1.0, gt=0, le=1000, description="The SVM's penalty on errors (C).")
     svm_degree: int = Field(default=3, ge=1, le=8, description="Degree of the SVM's polynomial.")
-    key_layers: str | None = Field(
+    key_layers: Ranges = Field(
         default=None,
         description="Layers to read features from, such as 19-28. Default: the model's profile.",
     )
@@ -63,16 +75,6 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     trust_remote_code: bool = Field(
         default=False, description="Run the Python code that comes with the model."
     )
-
-    @field_validator("ids", "key_layers")
-    @classmethod
-    def _canonical_ranges(cls, text: str | None) -> str | None:
-        if text is None:
-            return None
-        return ",".join(
-            f"{span[0]}-{span[-1]}" if span[0] != span[-1] else str(span[0])
-            for span in parse_ranges(text)
-        )
 
     @field_validator("features")
     @classmethod
@@ -91,6 +93,45 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return text
 
 
+class FixSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    method: MethodName = Field(
+        default="embedding",
+        description="embedding learns new input rows; split stops the tokenizer from producing "
+        "the tokens; activation is the paper's repair, and rule its baseline.",
+    )
+    tokens: Literal["glitch", "failed", "undertrained"] = Field(
+        default="glitch", description="Which tokens to repair."
+    )
+    ids: Ranges = Field(default=None, description="Only those among these ids. Default: all.")
+    seed: int = Field(default=0, ge=0, lt=2**32, description="Seed of the samples.")
+    variant: Literal["paper", "authors"] = Field(
+        default="paper", description="activation, rule: as printed, or as in the authors' code."
+    )
+    always_on: bool = Field(
+        default=False, description="activation, rule: act on all text, to measure that harm."
+    )
+    threshold: float = Field(default=1.0, description="A neuron is active above this (m).")
+    active_share: float = Field(
+        default=0.99, ge=0, lt=1, description="Promote neurons active on more of the normal tokens."
+    )
+    sample_rate: float = Field(
+        default=0.1, gt=0, le=1, description="Share of the normal tokens that are measured (γ)."
+    )
+    k1: float | None = Field(default=None, description="Slope of β. Default: tuned.")
+    b1: float | None = Field(default=None, description="Intercept of β. Default: tuned.")
+    k2: float | None = Field(default=None, description="Slope of α. Default: tuned.")
+    b2: float | None = Field(default=None, description="Intercept of α. Default: tuned.")
+    beta_min: float = Field(default=0.0, description="Lower clamp of β.")
+    beta_max: float = Field(default=3.0, description="Upper clamp of β.")
+    alpha_min: float | None = Field(
+        default=None, gt=0, description="Lower clamp of α. Default: 1, or the authors' 2."
+    )
+    alpha_max: float = Field(default=5.0, gt=0, description="Upper clamp of α.")
+    calibration_share: float = Field(
+        default=0.25, gt=0, lt=1, description="Share of the tokens to tune on, and not to score."
+    )
+
+
 def option_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
@@ -101,9 +142,13 @@ def as_options(values: Mapping[str, object]) -> list[str]:
 
 
 def make_settings(values: Mapping[str, object]) -> Settings:
+    return from_typed(Settings, values)
+
+
+def from_typed(kind: type[Kind], values: Mapping[str, object]) -> Kind:
     """Settings from what a user typed."""
     try:
-        return Settings.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as error:
         faults = (
             f"Bad {option_name(field)} '{values[field]}': {cause[0].lower()}{cause[1:]}."

@@ -1,4 +1,4 @@
-"""The engine thread: a job in, snapshots out, and a stop event. Only it touches the model."""
+"""The engine thread: jobs in, snapshots out. Only it touches the model."""
 
 import shutil
 import threading
@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import Any
 
 from filelock import FileLock
 
@@ -26,8 +27,9 @@ class Interrupted(Exception):
 class Job(Reporter):
     """A job's reporter, and its hold on the run that it writes."""
 
-    def __init__(self) -> None:
+    def __init__(self, held: dict[object, Any]) -> None:
         super().__init__()
+        self.held = held
         self.run: Run | None = None
         self._lock: FileLock | None = None
         self._published = 0.0
@@ -64,14 +66,45 @@ class Job(Reporter):
         self.snapshot = last
 
 
-class Worker:
-    """Runs one job in the background. Reading `snapshot` never makes the job wait."""
+class Engine:
+    """The thread, which lasts while there are jobs, and the model, which lasts beyond them.
 
-    def __init__(self, steps: Callable[[Job], Steps[None]]) -> None:
-        self._job = Job()
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=[steps], name="engine", daemon=True)
-        self._thread.start()
+    The newest job goes first, so a question from the console is answered between two forward
+    passes of a scan.
+    """
+
+    def __init__(self) -> None:
+        self.held: dict[object, Any] = {}  # the loaded model, and what was prepared for it
+        self._workers: list[Worker] = []
+        self._mutex = threading.Lock()
+
+    def submit(self, steps: Callable[[Job], Steps[None]]) -> "Worker":
+        worker = Worker(steps, Job(self.held))
+        with self._mutex:
+            if not self._workers:
+                threading.Thread(target=self._run, name="engine", daemon=True).start()
+            self._workers.append(worker)
+        return worker
+
+    def _run(self) -> None:
+        while True:
+            with self._mutex:
+                stopping = (worker for worker in self._workers if worker.is_stopping)
+                worker = next(stopping, self._workers[-1])
+            if not worker.step():
+                with self._mutex:
+                    self._workers.remove(worker)
+                    if not self._workers:
+                        return
+
+
+class Worker:
+    """One job. Reading `snapshot` never makes it wait."""
+
+    def __init__(self, steps: Callable[[Job], Steps[None]], job: Job) -> None:
+        self._job, self._steps = job, self._drive(steps)
+        self._ended = threading.Event()
+        self.is_stopping = False
 
     @property
     def snapshot(self) -> Progress:
@@ -79,21 +112,25 @@ class Worker:
 
     def stop(self) -> None:
         """Asks the job to end after its current step. Finished blocks are on disk already."""
-        self._stop.set()
+        self.is_stopping = True
 
     def wait(self, seconds: float | None = None) -> bool:
         """Whether the job has ended."""
-        self._thread.join(seconds)
-        return not self._thread.is_alive()
+        return self._ended.wait(seconds)
 
-    def _run(self, steps: Callable[[Job], Steps[None]]) -> None:
+    def step(self) -> bool:
+        """In the engine thread: takes one step, and says whether there are more."""
+        return next(self._steps, False) is None
+
+    def _drive(self, steps: Callable[[Job], Steps[None]]) -> Steps[None]:
         ending: dict[str, object] = {"state": "failed"}
         try:
             with closing(steps(self._job)) as running:
                 for _ in running:
-                    if self._stop.is_set():
-                        raise Interrupted
                     self._job.between_steps()
+                    yield
+                    if self.is_stopping:
+                        raise Interrupted
             ending = {"state": "finished"}
         except Interrupted:
             ending = {"state": "interrupted"}
@@ -103,6 +140,7 @@ class Worker:
             ending |= {"error": self._explain(error)}
         finally:
             self._job.close(ending)
+            self._ended.set()
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, JobError):

@@ -16,9 +16,11 @@ from engine.runs import catalog
 from gp_tui.dialogs import Dialog, Page, error_dialog
 from gp_tui.help import help_lines
 from gp_tui.panes.classifier import ClassifierPane
+from gp_tui.panes.console import ConsolePane
 from gp_tui.panes.labeling import LabelingPane
 from gp_tui.panes.model import ModelPane
 from gp_tui.panes.pane import Pane
+from gp_tui.panes.repair import RepairPane
 from gp_tui.panes.vocabulary import VocabularyPane
 from gp_tui.session import Request, Session
 from gp_tui.summary import findings
@@ -26,7 +28,7 @@ from gp_tui.view import View
 from gp_tui.widgets.status_line import StatusLine
 
 POLL_SECONDS = 0.25  # much faster would slow the engine, with which it shares the interpreter
-PANES = ("model", "labeling", "classifier", "vocabulary")
+PANES = ("model", "labeling", "classifier", "vocabulary", "console", "repair")
 
 # What becomes of a job that is running when the app closes.
 Parting = Literal["stop", "detach", "carry on"]
@@ -44,6 +46,7 @@ class GlitchProberApp(App[Parting]):
         Binding("slash", "search", "Search", id="app.search"),
         Binding("p", "pause", "Pause", id="app.pause"),
         Binding("p", "continue", "Continue", id="app.continue"),
+        Binding("u", "unload", "Unload the model", show=False, id="app.unload"),
         Binding("question_mark", "help", "Help", id="app.help"),
         Binding("q,ctrl+c", "quit", "Quit", id="app.quit"),
         Binding("escape", "leave_field", "Leave field", show=False, id="app.leave-field"),
@@ -66,6 +69,8 @@ class GlitchProberApp(App[Parting]):
             LabelingPane("labeling"),
             ClassifierPane("classifier"),
             VocabularyPane("vocabulary"),
+            ConsolePane("console", session),
+            RepairPane("repair"),
             initial="model",
         )
 
@@ -112,17 +117,22 @@ class GlitchProberApp(App[Parting]):
         if not view.is_running and (ended := self.session.take_ending()):
             if ended.error:
                 self.push_screen(error_dialog(ended.error))
+            elif ended.fix and ended.state == "finished":
+                saved = " The model is saved." * ("save" in ended.stages)
+                self.notify(f"The scorecard is in pane 6.{saved}", title="Fix finished")
             elif view.results and ended.state == "finished" and before.is_running:
-                news = "\n".join(findings(view.results))
+                news = "\n".join(
+                    [*findings(view.results), "Try a token in pane 5; fix all in pane 6."]
+                )
                 self.notify(news, title="Scan finished", timeout=8, markup=False)
 
     @work(group="switch", exclusive=True)
     async def _begin(self, action: Callable[[], None]) -> None:
         """Starts or opens something, once the job before it has ended."""
         if self.session.is_working:
-            question = "A scan is running. It keeps its finished work, and can be resumed."
-            buttons = {"cancel": "Keep scanning", "stop": "Stop it"}
-            if await self._ask("Stop this scan?", question, buttons) != "stop":
+            question = "A job is running. It keeps its finished work, and can be resumed."
+            buttons = {"cancel": "Let it run", "stop": "Stop it"}
+            if await self._ask("Stop this job?", question, buttons) != "stop":
                 return
         self.session.stop()
         while self.session.is_busy:
@@ -153,6 +163,20 @@ class GlitchProberApp(App[Parting]):
         elif answer == "open":
             self._begin(partial(self.session.open, run))
 
+    @on(VocabularyPane.TokenChosen)
+    def _try(self, event: VocabularyPane.TokenChosen) -> None:
+        self.action_pane("console")
+        self._panes.query_one(ConsolePane).ask(f"#{event.token}")
+
+    @on(RepairPane.FixAsked)
+    def _fix(self, event: RepairPane.FixAsked) -> None:
+        if results := self.view.results:
+            self._begin(
+                partial(self.session.fix, results.run, event.settings, event.keep, event.save)
+            )
+        else:
+            self.push_screen(error_dialog("No run is open. Scan a model or open a run in pane 1."))
+
     @on(Tabs.TabActivated)
     def _switch_pane(self, event: Tabs.TabActivated) -> None:
         if event.tab.id == self._tabs.active:
@@ -182,6 +206,13 @@ class GlitchProberApp(App[Parting]):
     def action_pause(self) -> None:
         self.session.pause()
 
+    def action_unload(self) -> None:
+        if self.session.is_working:
+            self.notify("The job needs the model. Pause it first, with p.", severity="warning")
+        else:
+            self.session.unload()
+            self.notify("The model is unloaded. It loads again when it is needed.")
+
     def action_continue(self) -> None:
         self._begin(partial(self.session.start, self.session.continuation()))
 
@@ -198,7 +229,7 @@ class GlitchProberApp(App[Parting]):
             self.exit("stop")
         elif not self.screen.has_class("quitting"):
             buttons = {"detach": "Keep it running", "stop": "Stop it", "cancel": "Cancel"}
-            message = "A scan is running. It can go on in the background, or stop and resume later."
+            message = "A job is running. It can go on in the background, or stop and resume later."
             self.push_screen(Dialog("Quit", message, buttons, classes="quitting"), self._part)
 
     def _part(self, answer: str | None) -> None:

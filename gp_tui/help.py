@@ -4,14 +4,16 @@ from textual.content import Content
 
 SECTIONS = {
     "Keys": {
-        "1 to 4": "panes: model, labeling, classifier, vocabulary",
+        "1 to 6": "panes",
         "Tab, Esc": "next field; leave a text field",
-        "p": "pause the scan, or continue it",
+        "p": "pause the scan or fix, or continue it",
+        "u": "unload the model, to free its memory",
         "/": "search the vocabulary by text or id",
-        "f, s": "filter and sort the vocabulary; in pane 1, s opens the settings",
-        "d, Enter": "a token's prompts and replies in full",
+        "f, s": "filter and sort the vocabulary; elsewhere, s opens settings",
+        "d": "a token's prompts and replies in full",
+        "Enter": "try the token under the cursor in the console",
         "Ctrl+P": "command palette, with themes",
-        "q": "quit; a running scan can go on in the background",
+        "q": "quit; a running job can go on in the background",
     },
     "Verdicts": {
         "normal": "the model repeats the token when the scan's probe asks",
@@ -25,6 +27,8 @@ SECTIONS = {
         "control check": "a probe is used only if it passes on common words",
         "undertrained": "a glitch token whose embedding also looks untrained",
         "unreachable": "no text encodes to this token",
+        "patch": "a repair of one token, kept only if ordinary text is unharmed",
+        "held-out": "a probe that the repair was not trained on",
         "score": "the SVM's; above 0, it expects the token to fail",
         "recall": "the share of failing tokens that the SVM flags",
         "precision": "the share of flagged tokens that do fail",

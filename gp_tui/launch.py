@@ -30,7 +30,7 @@ def run_app(request: Request) -> ExitCode:
         # An app that crashes, or loses its terminal first, gives no answer: the job carries on.
         parting = app.run(loop=loop) or "carry on"
         if session.worker and session.is_working and parting == "carry on":
-            say("The app has closed, and the scan carries on. Ctrl+C stops it.")
+            say("The app has closed, and the job carries on. Ctrl+C stops it.")
             while not session.worker.wait(0.25) and not was_signalled:
                 pass
         was_working = session.is_working
@@ -41,7 +41,7 @@ def run_app(request: Request) -> ExitCode:
     name = session.run.name if session.run and session.run.exists() else None
     if was_working and parting == "detach":
         _detach(session)
-        say(f"The scan goes on. Watch it: glitchprober {name or session.request.target}")
+        say(f"The job goes on. Watch it: glitchprober {name or session.request.target}")
     elif was_working and name:
         say(f"Stopped. Resume it: glitchprober resume {name}")
     if was_signalled:

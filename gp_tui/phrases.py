@@ -17,6 +17,11 @@ STAGE_NAMES: dict[Stage, str] = {
     "sample": "Labeling sample",
     "screen": "Screening",
     "classify": "Fitting the SVM",
+    "write": "Writing contexts",
+    "calibrate": "Calibrating",
+    "repair": "Repairing",
+    "score": "Scoring",
+    "save": "Saving",
 }
 FEATURE_SET_NAMES = {
     "extended": "extended",
@@ -38,7 +43,7 @@ def percent(share: float | None) -> str:
 
 def amount(stage: Stage, done: int, total: int) -> str:
     """How far a stage is, in its own unit. Empty for a stage that has none."""
-    if not total or stage in ("find", "load", "classify"):
+    if not total or stage in ("find", "load", "classify", "save"):
         return ""
     if stage == "download":
         return f"{done / 1e6:,.0f}/{total / 1e6:,.0f} MB"
@@ -48,7 +53,8 @@ def amount(stage: Stage, done: int, total: int) -> str:
 def pace(progress: Progress) -> str:
     if progress.rate is None or progress.seconds_left is None:
         return ""
-    return f"{progress.rate:,.0f} tokens/s, {duration(progress.seconds_left)} left"
+    digits = 1 if progress.rate < 10 else 0
+    return f"{progress.rate:,.{digits}f} tokens/s, {duration(progress.seconds_left)} left"
 
 
 def activity(progress: Progress) -> str:

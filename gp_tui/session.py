@@ -8,8 +8,9 @@ from engine import jobs
 from engine.progress import Progress
 from engine.runs.folder import Run
 from engine.runs.results import Results
-from engine.settings import EXECUTION_SETTINGS, as_options
-from engine.worker import Worker
+from engine.settings import EXECUTION_SETTINGS, FixSettings, as_options
+from engine.trial import Question
+from engine.worker import Engine, Worker
 from gp_tui.view import View
 
 
@@ -32,10 +33,12 @@ class Request:
 
 class Session:
     def __init__(self) -> None:
+        self.engine = Engine()
         self.worker: Worker | None = None
         self.request = Request("")
         self.run: Run | None = None
         self._results: Results | None = None
+        self._question: Worker | None = None
         self._reported: Worker | None = None
 
     @property
@@ -49,12 +52,31 @@ class Session:
 
     def start(self, request: Request) -> None:
         self.request, self.run = request, None
-        self.worker = Worker(partial(jobs.take_up, request.target, request.typed, request.fresh))
+        self.worker = self.engine.submit(
+            partial(jobs.take_up, request.target, request.typed, request.fresh)
+        )
 
     def open(self, run: Run) -> None:
         """Shows a run without loading its model, and live if some process is working on it."""
         self.request, self.run = Request(str(run.path)), run
-        self.worker = Worker(partial(jobs.watch, run)) if run.is_locked() else None
+        self.worker = self.engine.submit(partial(jobs.watch, run)) if run.is_locked() else None
+
+    def fix(self, run: Run, settings: FixSettings, keep: list[Path], save: Path | None) -> None:
+        self.request = self.request.for_run(run)
+        self.worker = self.engine.submit(
+            partial(jobs.fix, run, settings, keep, save, self.request.typed)
+        )
+
+    def ask(self, results: Results, question: Question) -> Worker:
+        """Beside the job, and in place of the question before."""
+        if self._question:
+            self._question.stop()
+        execution = self.request.for_run(results.run).typed
+        self._question = self.engine.submit(partial(jobs.ask, results, question, execution))
+        return self._question
+
+    def unload(self) -> None:
+        self.engine.submit(jobs.unload)
 
     def continuation(self) -> Request:
         return self.request.for_run(self.run) if self.run and self.run.exists() else self.request
@@ -101,4 +123,4 @@ class Session:
         if progress is None or progress.state == "finished":
             state = "interrupted" if results.state == "running" else results.state
             progress = results.progress.model_copy(update={"state": state, "memory": 0})
-        return View(results, progress, (id(results), *results.version))
+        return View(results, progress, (id(results), id(worker), progress.state, *results.version))

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal, get_args, get_origin
 
+from pydantic import BaseModel
 from textual import events, on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -11,7 +12,7 @@ from textual.widget import Widget
 from textual.widgets import Button, Input, Label, Select
 
 from engine.errors import InputError
-from engine.settings import Settings, make_settings, option_name
+from engine.settings import Settings, from_typed, option_name
 from gp_tui.dialogs import error_dialog
 from gp_tui.widgets.lines import Lines
 from profiles.probe import load_probe
@@ -26,9 +27,9 @@ class SettingsForm(ModalScreen[dict[str, object] | None]):
         Binding("escape", "dismiss(None)", "Cancel", id="settings.cancel"),
     ]
 
-    def __init__(self, typed: dict[str, object]) -> None:
+    def __init__(self, kind: type[BaseModel], typed: dict[str, object]) -> None:
         super().__init__()
-        self._settings = make_settings(typed)
+        self._kind, self._settings = kind, from_typed(kind, typed)
 
     def compose(self) -> ComposeResult:
         with VerticalGroup(classes="dialog") as box:
@@ -37,14 +38,14 @@ class SettingsForm(ModalScreen[dict[str, object] | None]):
                 for name, value in self._settings:
                     with HorizontalGroup():
                         yield Label(option_name(name))
-                        yield _control(name, value)
+                        yield _control(name, self._kind.model_fields[name].annotation, value)
             yield Lines("explanation")
             with HorizontalGroup(classes="buttons"):
                 yield Button("Save", id="save", compact=True)
                 yield Button("Cancel", id="cancel", compact=True)
 
     def on_descendant_focus(self, event: events.DescendantFocus) -> None:
-        if field := Settings.model_fields.get(event.widget.id or ""):
+        if field := self._kind.model_fields.get(event.widget.id or ""):
             self.query_one("#explanation", Lines).set([field.description or ""])
 
     @on(Button.Pressed, "#cancel")
@@ -55,22 +56,22 @@ class SettingsForm(ModalScreen[dict[str, object] | None]):
     @on(Button.Pressed, "#save")
     def _save(self) -> None:
         values = {}
-        for name in Settings.model_fields:
+        for name in self._kind.model_fields:
             control = self.query_one(f"#{name}")
             assert isinstance(control, Input | Select)
             if str(control.value).strip():
                 values[name] = str(control.value).strip()
         try:
-            settings = make_settings(values)
-            load_probe(settings.probe)
+            settings = from_typed(self._kind, values)
+            if isinstance(settings, Settings):
+                load_probe(settings.probe)
         except (InputError, ProfileError) as error:
             self.app.push_screen(error_dialog(str(error)))
         else:
             self.dismiss(settings.model_dump(exclude_defaults=True))
 
 
-def _control(name: str, value: object) -> Widget:
-    kind = Settings.model_fields[name].annotation
+def _control(name: str, kind: object, value: object) -> Widget:
     if isinstance(value, bool):
         return Select(
             [("no", False), ("yes", True)], value=value, allow_blank=False, id=name, compact=True

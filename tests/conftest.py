@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from gp_tui.cli import main
 from tests import tiny
-from tests.helpers import SMALL_BLOCKS
+from tests.helpers import SMALL_BLOCKS, scan_into
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,12 +47,7 @@ def own_copier(copier, tmp_path):
 
 @pytest.fixture(scope="session")
 def _finished_run(copier, tmp_path_factory):
-    home = tmp_path_factory.mktemp("finished")
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
-        patch.setenv("GLITCHPROBER_HOME", str(home))
-        main(["scan", copier.folder, *SMALL_BLOCKS])
-    assert ending.value.code == 0
-    return next((home / "runs").iterdir())
+    return scan_into(tmp_path_factory.mktemp("finished"), copier.folder, *SMALL_BLOCKS)
 
 
 @pytest.fixture

@@ -1,12 +1,18 @@
+import itertools
+import os
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from engine.model.loading import load_model
+import pytest
+
+from engine.model.loading import fetch_model
 from engine.model.source import resolve
 from engine.progress import Reporter
+from engine.runs.folder import Run
 from engine.settings import Settings
+from gp_tui.cli import main
 
 SMOL, GPT2, PYTHIA = REAL_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -27,7 +33,7 @@ def finish(steps):
 
 
 def load(name, **settings):
-    return finish(load_model(finish(resolve(str(name))), Settings(**settings), Reporter()))
+    return finish(fetch_model(finish(resolve(str(name))), Settings(**settings), Reporter()))()
 
 
 def start(*arguments, **options):
@@ -42,3 +48,24 @@ def wait_until(condition, patience=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.002)
     return value
+
+
+def scan_into(home, *arguments):
+    """The folder of a run that several tests share."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
+        patch.setenv("GLITCHPROBER_HOME", str(home))
+        main(["scan", *arguments])
+    assert ending.value.code == 0
+    return next((home / "runs").iterdir())
+
+
+def fail_at_write(monkeypatch, number):
+    """The disk is full for that one checkpoint."""
+    writes, write = itertools.count(), Run.write
+
+    def faulty(self, name, /, **arrays):
+        if next(writes) == number:
+            raise OSError(28, os.strerror(28))
+        write(self, name, **arrays)
+
+    monkeypatch.setattr(Run, "write", faulty)

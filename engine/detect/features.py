@@ -15,7 +15,7 @@ from engine.probe import Probe, judge
 # "MLP gate" is the gate after its activation. An MLP without a gate has only those activations.
 HOOK_NAMES = {
     "attention": ("attn.hook_pattern",),
-    "gate": ("mlp.hook_pre", "mlp.hook_post"),
+    "gate": ("mlp.hook_pre", "mlp.hook_post"),  # the first of these that a layer has
     "data": ("mlp.hook_pre_linear",),
 }
 KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "MLP data"}
@@ -30,8 +30,9 @@ Sink = Callable[[str, str, Tensor], None]  # (view, hook name, values [rows, wid
 
 
 def available_features(points: HookPoints, layers: list[int], kind: str) -> list[str]:
-    names = (f"blocks.{layer}.{name}" for layer in layers for name in HOOK_NAMES[kind])
-    return [name for name in names if name in points]
+    options = ([f"blocks.{layer}.{name}" for name in HOOK_NAMES[kind]] for layer in layers)
+    found = (next((name for name in names if name in points), None) for names in options)
+    return [name for name in found if name]
 
 
 class FeatureReader:

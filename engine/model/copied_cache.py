@@ -15,9 +15,7 @@ class CopiedHead:
         self._first.advance(torch.tensor([ids], device=model.device))
 
     def start(self, count: int) -> "CopiedRows":
-        rows = CopiedRows(self._first.model, copy.deepcopy(self._first.cache))
-        rows.keep([0] * count)
-        return rows
+        return self._first.fork([0] * count)
 
     def cache_bytes(self, positions: int) -> int:
         layers = getattr(self._first.cache, "layers", [])
@@ -33,12 +31,20 @@ class CopiedRows:
 
     @torch.no_grad()
     def advance(self, ids: Tensor) -> Tensor:
+        return self.run(ids, 1)[:, -1]
+
+    def run(self, ids: Tensor, last: int) -> Tensor:
         output = self.model(
-            input_ids=ids, past_key_values=self.cache, use_cache=True, logits_to_keep=1
+            input_ids=ids, past_key_values=self.cache, use_cache=True, logits_to_keep=last
         )
         self.cache = output.past_key_values
         logits: Tensor = output.logits
-        return logits[:, -1]
+        return logits[:, -last:]
+
+    def fork(self, order: list[int]) -> "CopiedRows":
+        rows = CopiedRows(self.model, copy.deepcopy(self.cache))
+        rows.keep(order)
+        return rows
 
     def keep(self, order: list[int]) -> None:
         assert self.cache is not None

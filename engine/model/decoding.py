@@ -8,10 +8,10 @@ from torch import Tensor
 
 from engine.errors import JobError
 from engine.model.batching import choose_batching
-from engine.model.forward import PATHS, PathName, require_finite
+from engine.model.forward import require_finite
 from engine.model.hardware import is_out_of_memory
 from engine.model.loading import LanguageModel
-from engine.model.rows import Rows
+from engine.model.rows import Head, Rows
 from engine.model.tokens import decode
 from engine.probe import Probe, judge
 from engine.steps import Steps
@@ -46,13 +46,13 @@ class Decoder:
         model: LanguageModel,
         texts: list[str],
         probe: Probe,
-        path: PathName,
+        head: Head,
         batch_size: int | None = None,
         note: Callable[[str], None] = lambda _: None,
     ) -> None:
         self._note = note
-        self.model, self.texts, self.probe, self.path = model, texts, probe, path
-        self.head = PATHS[path](model.module, probe.head_ids)
+        self.model, self.texts, self.probe, self.head = model, texts, probe, head
+        self.spell: Callable[[list[int]], list[int]] = list  # a repair may respell prompts
         self.batching = choose_batching(model, probe, self.head, batch_size)
 
     def test(
@@ -96,7 +96,7 @@ class Decoder:
         self, ids: list[int], screen: Screen, outcomes: dict[int, Outcome]
     ) -> tuple[Rows, list[_Reply]]:
         rows = self.head.start(len(ids))
-        prompts = self._tensor([[token, *self.probe.tail_ids] for token in ids])
+        prompts = self._tensor([self.spell([token, *self.probe.tail_ids]) for token in ids])
         chosen: list[int] = []
 
         def first_pass() -> Tensor:

@@ -17,6 +17,27 @@ PATHS: dict[PathName, Callable[[PreTrainedModel, list[int]], Head]] = {
     "shared-head": SharedHead,
     "copied-cache": CopiedHead,
 }
+CHECK_ROWS = 2
+
+
+class Forward:
+    """Makes heads on a path that has been checked at the longest length asked for so far."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self._checked_length = model, 0
+        self.path: PathName = "copied-cache"
+
+    def check(self, head_ids: list[int], longest: int) -> None:
+        if longest > self._checked_length:
+            # Tokens of the head stand in for the token and the reply: they are surely runnable.
+            filler = torch.tensor(head_ids, device=self._model.device)
+            length = max(2, longest - len(head_ids))
+            rest = filler[torch.arange(CHECK_ROWS * length) % len(filler)].view(CHECK_ROWS, length)
+            self.path = choose_path(self._model, head_ids, rest)
+            self._checked_length = longest
+
+    def head(self, ids: list[int]) -> Head:
+        return PATHS[self.path](self._model, ids)
 
 
 @torch.no_grad()

@@ -27,6 +27,7 @@ class _Site:
     module: nn.Module
     pick: Pick
     point: HookPoint
+    before: bool  # the activation is the module's input, and a hook may replace it
 
 
 class HookPoints:
@@ -52,26 +53,34 @@ class HookPoints:
                     continue  # in a hybrid, not every layer has attention
                 point = HookPoint()
                 point.name = f"blocks.{layer}.{name}"
-                self._sites[point.name] = _Site(module, pick, point)
+                self._sites[point.name] = _Site(module, pick, point, name == "mlp.hook_post")
 
     def __contains__(self, name: str) -> bool:
         return name in self._sites
 
     @contextmanager
-    def hooks(self, hooks: dict[str, Callable[..., None]]) -> Iterator[None]:
+    def hooks(self, hooks: dict[str, Callable[..., Tensor | None]]) -> Iterator[None]:
         """Calls each `function(activation, hook)` during forward passes inside the block."""
         with ExitStack() as attached:
             for name, function in hooks.items():
                 site = self._sites[name]
                 site.point.add_hook(function)
                 attached.callback(site.point.remove_hooks)
-                attached.enter_context(site.module.register_forward_hook(partial(_feed, site)))
+                attached.enter_context(
+                    site.module.register_forward_pre_hook(partial(_replace, site))
+                    if site.before
+                    else site.module.register_forward_hook(partial(_feed, site))
+                )
             yield
 
 
 def _feed(site: _Site, _: nn.Module, inputs: Any, output: Any) -> None:
     if (activation := site.pick(inputs, output)) is not None:
         site.point(activation)
+
+
+def _replace(site: _Site, _: nn.Module, inputs: Any) -> tuple[Any, ...]:
+    return site.point(site.pick(inputs, None)), *inputs[1:]
 
 
 def _places(block: dict[str, Any]) -> Iterator[tuple[str, str, Pick]]:
@@ -90,5 +99,5 @@ def _places(block: dict[str, Any]) -> Iterator[tuple[str, str, Pick]]:
     elif "gate" in paths:
         yield "mlp.hook_pre", paths["gate"], lambda _, output: output
         yield "mlp.hook_pre_linear", paths["in"], lambda _, output: output
-    elif "out" in paths:
+    if "out" in paths:
         yield "mlp.hook_post", paths["out"], lambda inputs, _: inputs[0]

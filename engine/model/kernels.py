@@ -33,11 +33,25 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 
 def _onednn_linear(module: Any, inputs: Tensor) -> Tensor:
-    if inputs.requires_grad:  # the kernel has no backward pass
-        stock: Tensor = type(module).forward(module, inputs)
-        return stock
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(
-        inputs, weight, module.bias, "none", [], ""
-    )
+    linear = _FrozenLinear.apply if inputs.requires_grad else _product
+    outputs: Tensor = linear(inputs, weight, module.bias)
     return outputs
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return outputs
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """The kernel has no backward pass of its own. Weights are never trained here."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _product(gradients[0], context.weight.T, None), None, None

@@ -1,9 +1,10 @@
 """Loads a causal language model, after saying what it needs and checking that it fits."""
 
-import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from transformers.models.auto import modeling_auto
 from engine.errors import InputError, first_line
 from engine.model import hardware
 from engine.model.download import download
+from engine.model.forward import Forward
 from engine.model.kernels import use_fast_kernels
 from engine.model.source import Source
 from engine.progress import Reporter, gigabytes
@@ -36,6 +38,9 @@ class LanguageModel:
     module: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     dtype: DtypeName
+    stored_dtype: torch.dtype  # of the checkpoint
+    folder: Path
+    forward: Forward
 
     @property
     def device(self) -> torch.device:
@@ -46,17 +51,19 @@ class LanguageModel:
         return self.module.config.get_text_config()
 
 
-def load_model(source: Source, settings: Settings, reporter: Reporter) -> Steps[LanguageModel]:
+def fetch_model(
+    source: Source, settings: Settings, reporter: Reporter
+) -> Steps[Callable[[], LanguageModel]]:
+    """Checks and downloads the model. What it returns loads the weights, in one long step."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    gc.collect()  # an earlier job's model must not count against this one
     device = hardware.choose_device(settings.device)
     trust = settings.trust_remote_code
     with _explained(source):
         revision = None if source.is_folder else source.revision
         config = AutoConfig.from_pretrained(source.name, revision=revision, trust_remote_code=trust)
         _require_causal(source, config)
-        stored_dtype = config.dtype
+        stored_dtype: Any = config.dtype
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust)
     parameters = skeleton.num_parameters()
@@ -69,6 +76,17 @@ def load_model(source: Source, settings: Settings, reporter: Reporter) -> Steps[
     folder = yield from download(source, trust, reporter)
     reporter.stage("load")
     yield
+    return partial(_load, source, folder, trust, device, dtype, stored_dtype or torch.float32)
+
+
+def _load(
+    source: Source,
+    folder: Path,
+    trust: bool,
+    device: torch.device,
+    dtype: DtypeName,
+    stored_dtype: torch.dtype,
+) -> LanguageModel:
     with _explained(source):
         local: dict[str, Any] = {"trust_remote_code": trust, "local_files_only": True}
         tokenizer = AutoTokenizer.from_pretrained(folder, **local)
@@ -91,7 +109,7 @@ def load_model(source: Source, settings: Settings, reporter: Reporter) -> Steps[
         )
     module.eval().requires_grad_(False)
     use_fast_kernels(module)
-    return LanguageModel(module, tokenizer, dtype)
+    return LanguageModel(module, tokenizer, dtype, stored_dtype, folder, Forward(module))
 
 
 def _require_causal(source: Source, config: PreTrainedConfig) -> None:
@@ -131,7 +149,6 @@ def _require_room(
         halve = "--dtype bfloat16, " if dtype == "float32" else ""
         raise InputError(f"{facts} Use {halve}another --device or a smaller model.")
     reporter.note(facts)
-    reporter.update(device=f"{hardware.describe_device(device)}, {dtype}")
 
 
 @contextmanager

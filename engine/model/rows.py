@@ -11,6 +11,12 @@ class Rows(Protocol):
     def advance(self, ids: Tensor) -> Tensor:
         """Appends ids [rows, new], and returns the last position's logits [rows, vocabulary]."""
 
+    def run(self, ids: Tensor, last: int) -> Tensor:
+        """As `advance`, with gradients, for the last few positions: [rows, last, vocabulary]."""
+
+    def fork(self, order: list[int]) -> "Rows":
+        """A copy of the listed rows, to go on from."""
+
     def keep(self, order: list[int]) -> None:
         """Keeps the listed rows, in that order."""
 

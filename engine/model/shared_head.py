@@ -47,6 +47,9 @@ class SharedRows:
 
     @torch.no_grad()
     def advance(self, ids: Tensor) -> Tensor:
+        return self.run(ids, 1)[:, -1]
+
+    def run(self, ids: Tensor, last: int) -> Tensor:
         model, start = self.head.model, self.head.length + self.length
         positions = torch.arange(start, start + ids.shape[1], device=ids.device)
         stock, model.config._attn_implementation = model.config._attn_implementation, NAME
@@ -55,14 +58,20 @@ class SharedRows:
                 input_ids=ids,
                 position_ids=positions[None],
                 use_cache=False,
-                logits_to_keep=1,
+                logits_to_keep=last,
                 shared_rows=self,
             ).logits
         finally:
             model.config._attn_implementation = stock
         self.length += ids.shape[1]
         self._masks.clear()
-        return logits[:, -1]
+        return logits[:, -last:]
+
+    def fork(self, order: list[int]) -> "SharedRows":
+        rows = SharedRows(self.head)
+        rows.layers, rows.length = self.layers, self.length
+        rows.keep(order)
+        return rows
 
     def keep(self, order: list[int]) -> None:
         device = self.head.model.device
@@ -89,7 +98,10 @@ class SharedRows:
 
     def extend(self, layer: nn.Module, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Stores a layer's new keys and values, and returns all that the rows hold for it."""
-        if not self.length:
+        if not self._joined:
+            if self.length:
+                old_keys, old_values = self.layers[layer]
+                keys, values = torch.cat([old_keys, keys], 2), torch.cat([old_values, values], 2)
             self.layers[layer] = keys, values
             return keys, values
         end = self.length + keys.shape[2]

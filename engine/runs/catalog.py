@@ -97,14 +97,14 @@ def overview(run: Run) -> Overview:
 def state_of(run: Run, progress: Progress | None, labelled: bool) -> State:
     """`labelled` says whether every block's labels could be read after `progress` was."""
     reported = progress.state if progress else None
-    if reported == "finished" and labelled and _is_scored(run):
-        return "finished"
-    if run.is_locked():
+    if reported != "finished" and run.is_locked():
         return "running"
+    if labelled and is_scored(run) and not run.pending_fix.exists():
+        return "finished"
     return "failed" if reported == "failed" else "interrupted"
 
 
-def _is_scored(run: Run) -> bool:
+def is_scored(run: Run) -> bool:
     if not run.manifest.hook_points:
         return True
     if not (classifier := run.read("classifier", "about")):

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import orjson
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from engine.errors import InputError, JobError
 from engine.progress import Progress
@@ -20,6 +20,7 @@ from engine.runs.manifest import FORMAT_VERSION, KIND, Manifest
 from engine.vocabulary import Vocabulary
 
 Arrays = dict[str, NDArray[Any]]
+Record = TypeVar("Record", bound=BaseModel)
 
 
 class Run:
@@ -29,6 +30,7 @@ class Run:
         self.log = path / "log.txt"
         self.tokenizer_folder = path / "tokenizer"
         self.stop_request = path / "stop"
+        self.pending_fix = path / "pending-fix.json"
 
     def exists(self) -> bool:
         """A folder becomes a run when its manifest is written."""
@@ -63,8 +65,7 @@ class Run:
             template_ids=pack(vocabulary.template_ids),
             beyond_matrix=pack(vocabulary.beyond_matrix),
         )
-        with replacing(self.path / "manifest.json") as file:
-            file.write(orjson.dumps(manifest.model_dump()))
+        self.write_record("manifest", manifest)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -81,7 +82,7 @@ class Run:
         )
 
     def write(self, name: str, /, **arrays: Any) -> None:
-        self._file(name).parent.mkdir(exist_ok=True)
+        self._file(name).parent.mkdir(parents=True, exist_ok=True)
         with replacing(self._file(name)) as file:
             np.savez(file, allow_pickle=False, **arrays)
 
@@ -102,16 +103,24 @@ class Run:
     def remove(self, name: str) -> None:
         self._file(name).unlink(missing_ok=True)
 
+    def write_record(self, name: str, record: BaseModel, durable: bool = True) -> None:
+        path = self.path / f"{name}.json"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, durable) as file:
+            file.write(orjson.dumps(record.model_dump(), option=orjson.OPT_NON_STR_KEYS))
+
+    def read_record(self, name: str, kind: type[Record]) -> Record | None:
+        try:
+            return kind.model_validate_json((self.path / f"{name}.json").read_bytes())
+        except (OSError, ValidationError):
+            return None
+
     def write_progress(self, progress: Progress) -> None:
-        with replacing(self.path / "progress.json", durable=progress.state != "running") as file:
-            file.write(orjson.dumps(progress.model_dump()))
+        self.write_record("progress", progress, durable=progress.state != "running")
 
     def read_progress(self) -> Progress | None:
         """As the last job left it. A job that was killed still says "running"."""
-        try:
-            return Progress.model_validate_json((self.path / "progress.json").read_bytes())
-        except (OSError, ValidationError):
-            return None
+        return self.read_record("progress", Progress)
 
     def try_lock(self, patience: float = 0.5) -> FileLock | None:
         """The writer's lock, or None if a job holds it. Readers hold it only for an instant."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from engine.probe import Probe, judge
 from engine.progress import Progress, State
-from engine.runs.catalog import named_counts, state_of
+from engine.runs.catalog import is_scored, named_counts, state_of
 from engine.runs.folder import Run, chunk, unpack
 from engine.runs.metrics import Confusion
 from engine.vocabulary import Flags, Floats, Ids, Verdict
@@ -45,6 +45,10 @@ class Results:
     def version(self) -> tuple[object, ...]:
         """Changes when the results do."""
         return self.run.path, len(self.labelled), len(self.scored), bool(self.training), self.state
+
+    @property
+    def scan_is_complete(self) -> bool:
+        return len(self.labelled) == len(self.manifest.blocks) and is_scored(self.run)
 
     def refresh(self) -> None:
         progress = self.run.read_progress()  # before the chunks, so that "finished" covers them all

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import typer
 
 from engine.errors import InputError
-from gp_tui.cli import delete, export, open_app, resume, runs, scan, stop
+from gp_tui.cli import delete, export, fix, open_app, resume, runs, scan, stop, try_token
 from gp_tui.cli.options import Command
 from gp_tui.cli.output import ExitCode, complain
 from profiles.reading import ProfileError
@@ -17,6 +17,8 @@ COMMANDS: dict[str, Command] = {
     "scan": scan.scan,
     "resume": resume.resume,
     "stop": stop.stop,
+    "fix": fix.fix,
+    "try": try_token.try_token,
     "runs": runs.runs,
     "export": export.export,
     "delete": delete.delete,
@@ -24,7 +26,7 @@ COMMANDS: dict[str, Command] = {
 OWN_OPTIONS = ("--help", "-h", "--install-completion", "--show-completion")
 
 cli = typer.Typer(
-    help="Finds the tokens that a language model cannot handle.\n\n"
+    help="Finds and repairs the tokens that a language model cannot handle.\n\n"
     "`glitchprober [MODEL or RUN]` opens the app, and starts, resumes or watches that scan.",
     context_settings={"help_option_names": ["--help", "-h"]},
     pretty_exceptions_enable=False,

@@ -9,12 +9,14 @@ from pathlib import Path
 import typer
 
 from engine.progress import Progress
+from engine.runs.fixes import Fix
 from engine.runs.folder import Run
 from engine.runs.results import Results
 from engine.steps import Steps
-from engine.worker import Job, Worker
-from gp_tui import signals
+from engine.worker import Engine, Job
+from gp_tui import phrases, signals
 from gp_tui.cli.output import ExitCode, complain, print_json, say
+from gp_tui.scorecard import scorecard_lines
 from gp_tui.summary import summary_json, summary_lines
 
 DRAW_SECONDS = 0.25
@@ -22,30 +24,46 @@ DRAW_SECONDS = 0.25
 
 def drive(steps: Callable[[Job], Steps[None]], as_json: bool) -> None:
     started = time.monotonic()
-    progress = _watch(Worker(steps))
-    if progress.error:
-        complain(progress.error)
-        if progress.bad_input:
-            raise typer.Exit(ExitCode.BAD_INPUT)
-    if progress.run and (run := Run(Path(progress.run))).exists():
+    progress = watch(steps)
+    if not progress.bad_input and progress.run and (run := Run(Path(progress.run))).exists():
         results = Results(run)
+        card = Fix(run, progress.fix).read_scorecard() if progress.fix else None
         if as_json:
             load = progress.load_seconds
             seconds = {"load": round(load, 3), "scan": round(time.monotonic() - started - load, 3)}
-            print_json(summary_json(results) | {"seconds": seconds})
-        else:
+            summary = summary_json(results) | {"seconds": seconds}
+            print_json(summary | (card.model_dump() if card else {}))
+        elif card:
+            title, *rest = scorecard_lines(card, results.vocabulary.texts)
+            typer.echo("\n".join([title + phrases.caveat(results.manifest), *rest]))
+        elif not progress.fix:
             typer.echo("\n".join(summary_lines(results)))
-        next_step = {"finished": "Browse it", "running": "Watch it"}.get(results.state, "Resume it")
-        command = "glitchprober resume" if next_step == "Resume it" else "glitchprober"
-        say(f"{next_step}: {command} {run.name}")
-    if progress.state != "finished":
-        raise typer.Exit(ExitCode.FAILED if progress.error else ExitCode.INTERRUPTED)
+        say(_next_step(results, is_fixed=card is not None))
+    raise typer.Exit(exit_code(progress))
 
 
-def _watch(worker: Worker) -> Progress:
+def exit_code(progress: Progress) -> ExitCode:
+    if progress.error:
+        return ExitCode.BAD_INPUT if progress.bad_input else ExitCode.FAILED
+    return ExitCode.DONE if progress.state == "finished" else ExitCode.INTERRUPTED
+
+
+def _next_step(results: Results, is_fixed: bool) -> str:
+    name = results.run.name
+    if results.state == "running":
+        return f"Watch it: glitchprober {name}"
+    if results.state != "finished":
+        return f"Resume it: glitchprober resume {name}"
+    if is_fixed:
+        return f"Try a token: glitchprober try {name} TEXT"
+    return f"Next: `glitchprober {name}` to browse, `glitchprober fix {name}` to repair."
+
+
+def watch(steps: Callable[[Job], Steps[None]]) -> Progress:
+    """Runs a job with its progress on standard error, and its error if it ends in one."""
     from gp_tui.cli.meters import BarMeter, LogMeter
 
-    deadline = float("inf")
+    worker, deadline = Engine().submit(steps), float("inf")
 
     def stop() -> None:
         nonlocal deadline
@@ -59,4 +77,6 @@ def _watch(worker: Worker) -> Progress:
             has_ended = worker.wait(DRAW_SECONDS)
             with suppress(OSError):  # a lost terminal or log must not end the job
                 meter.show(worker.snapshot)
+    if worker.snapshot.error:
+        complain(worker.snapshot.error)
     return worker.snapshot

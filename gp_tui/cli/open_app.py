@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from engine.errors import InputError
-from engine.settings import make_settings
+from engine.settings import Settings, make_settings
 from gp_tui.cli.driving import drive
 from gp_tui.cli.options import Fresh, Json, with_settings
 
 
-@with_settings()
+@with_settings(Settings)
 def open_app(
     typed: dict[str, object],
     target: Annotated[

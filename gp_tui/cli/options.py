@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
-from engine.settings import Settings, option_name
+from engine.settings import option_name
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start a new run with the same settings.")]
@@ -18,17 +20,21 @@ RunArgument = Annotated[
 Command = Callable[..., None]
 
 
-def with_settings(names: Collection[str] = tuple(Settings.model_fields)) -> Callable[..., Command]:
-    """Adds an option for each setting. The command gets those that were typed, as `typed`."""
+def with_settings(
+    kind: type[BaseModel], only: Collection[str] | None = None, into: str = "typed"
+) -> Callable[[Command], Command]:
+    """Adds an option for each setting. The command gets those that were given, as `into`."""
+    fields = {name: f for name, f in kind.model_fields.items() if only is None or name in only}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
-            values = {name: arguments.pop(name) for name in names}
-            command(typed={k: v for k, v in values.items() if v not in (None, False)}, **arguments)
+            values = {name: arguments.pop(name) for name in fields}
+            given = {name: value for name, value in values.items() if value not in (None, False)}
+            command(**{into: given}, **arguments)
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "typed"]
-        added = [_parameter(name) for name in Settings.model_fields if name in names]
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != into]
+        added = [_parameter(name, field) for name, field in fields.items()]
         wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
         return wrapper
@@ -36,9 +42,8 @@ def with_settings(names: Collection[str] = tuple(Settings.model_fields)) -> Call
     return decorate
 
 
-def _parameter(name: str) -> inspect.Parameter:
-    """Values stay text here, so that `Settings` words every complaint, in the app too."""
-    field = Settings.model_fields[name]
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Values stay text here, so that the settings word every complaint, in the app too."""
     is_flag = field.annotation is bool
     kinds = get_args(field.annotation) or (field.annotation,)
     if get_origin(field.annotation) is Literal:

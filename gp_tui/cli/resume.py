@@ -6,12 +6,12 @@ import typer
 from engine.errors import InputError
 from engine.runs import catalog
 from engine.runs.folder import Run
-from engine.settings import EXECUTION_SETTINGS
+from engine.settings import EXECUTION_SETTINGS, Settings
 from gp_tui.cli.driving import drive
 from gp_tui.cli.options import Json, with_settings
 
 
-@with_settings(EXECUTION_SETTINGS)
+@with_settings(Settings, EXECUTION_SETTINGS)
 def resume(
     typed: dict[str, object],
     run: Annotated[
@@ -19,7 +19,7 @@ def resume(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Continue a run from its last checkpoint."""
+    """Continue a run's scan or fix from its last checkpoint."""
     from engine import jobs
 
     drive(partial(jobs.resume, catalog.find_run(run) if run else _latest(), typed), as_json)

@@ -3,12 +3,12 @@ from typing import Annotated
 
 import typer
 
-from engine.settings import make_settings
+from engine.settings import Settings, make_settings
 from gp_tui.cli.driving import drive
 from gp_tui.cli.options import Fresh, Json, with_settings
 
 
-@with_settings()
+@with_settings(Settings)
 def scan(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")],
     typed: dict[str, object],

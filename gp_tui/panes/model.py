@@ -18,7 +18,7 @@ from engine.model.source import cached_models
 from engine.progress import Stage
 from engine.runs import catalog
 from engine.runs.folder import Run
-from engine.settings import as_options
+from engine.settings import Settings, as_options
 from gp_tui import phrases
 from gp_tui.panes.pane import Pane
 from gp_tui.settings_form import SettingsForm
@@ -55,7 +55,7 @@ class ModelPane(Pane):
         self._runs: list[Run] = []
 
     def compose(self) -> ComposeResult:
-        with HorizontalGroup(id="choice"):
+        with HorizontalGroup(classes="controls"):
             yield Label("Model")
             yield Input(self._model, "a Hugging Face name or a folder", id="name", compact=True)
             yield Button("Scan", "primary", id="scan", compact=True)
@@ -76,17 +76,14 @@ class ModelPane(Pane):
     def take_focus(self) -> None:
         self.query_one("#scan").focus()
 
+    @on(Button.Pressed, "#settings")
     def action_settings(self) -> None:
-        self.app.push_screen(SettingsForm(self._typed), self._set_options)
+        self.app.push_screen(SettingsForm(Settings, self._typed), self._set_options)
 
     def _set_options(self, typed: dict[str, object] | None) -> None:
         self._typed = self._typed if typed is None else typed
         options = printable(" ".join(as_options(self._typed)))
         self.query_one("#options", Lines).set([options or "default settings"])
-
-    @on(Button.Pressed, "#settings")
-    def _edit_settings(self) -> None:
-        self.action_settings()
 
     @on(Button.Pressed, "#scan")
     @on(Input.Submitted, "#name")

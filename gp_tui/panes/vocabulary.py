@@ -1,5 +1,6 @@
 """Pane 4: every token and its verdict, worst first."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -7,6 +8,7 @@ from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import HorizontalGroup
+from textual.message import Message
 from textual.widgets import Input, Select
 
 from gp_tui.dialogs import Page
@@ -27,15 +29,20 @@ class VocabularyPane(Pane):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("f", "cycle('filter')", "Filter", id="vocabulary.filter"),
         Binding("s", "cycle('sort')", "Sort", id="vocabulary.sort"),
-        Binding("d,enter", "details", "Details", id="vocabulary.details"),
+        Binding("d", "details", "Details", id="vocabulary.details"),
+        Binding("enter", "try", "Try", id="vocabulary.try"),
     ]
+
+    @dataclass
+    class TokenChosen(Message):
+        token: int
 
     def __init__(self, id: str) -> None:
         super().__init__(id)
         self._index: TokenIndex | None = None
 
     def compose(self) -> ComposeResult:
-        with HorizontalGroup(id="controls"):
+        with HorizontalGroup(classes="controls"):
             yield Input(placeholder="/ searches text or id", id="search", compact=True)
             yield Select.from_values(FILTERS, allow_blank=False, id="filter", compact=True)
             yield Select.from_values(SORTS, allow_blank=False, id="sort", compact=True)
@@ -83,6 +90,10 @@ class VocabularyPane(Pane):
             [*(SORTS if name == "sort" else FILTERS)],
         )
         select.value = choices[(choices.index(str(select.value)) + 1) % len(choices)]
+
+    def action_try(self) -> None:
+        if (token := self.query_one(TokenTable).token) is not None:
+            self.post_message(self.TokenChosen(token))
 
     def action_details(self) -> None:
         token = self.query_one(TokenTable).token

@@ -94,6 +94,7 @@ def test_a_reply_that_builds_a_character_from_several_tokens_matches():
     spec = load_probe("echo").model_copy(update={"template": "語,語,語,語,語,語,語,語{token}"})
     comma = model.tokenizer.encode(",")[0]
     texts[comma] = "語"
-    decoder = Decoder(model, texts, compile_probe(spec, model), "shared-head")
+    probe = compile_probe(spec, model)
+    decoder = Decoder(model, texts, probe, SharedHead(model.module, probe.head_ids))
     outcome = finish(decoder.test([comma]))[comma]
     assert (outcome.passed, outcome.reply) == (True, "語")

@@ -6,7 +6,7 @@ import torch
 from engine.detect.features import FeatureReader, available_features
 from engine.detect.prompts import compile_probe
 from engine.model.decoding import Decoder
-from engine.model.forward import choose_path
+from engine.model.forward import PATHS, choose_path
 from engine.model.hook_points import HookPoints
 from engine.model.tokens import read_vocabulary
 from profiles.probe import load_probe
@@ -63,7 +63,7 @@ def test_replies_are_those_of_generate(case):
     ids = [i for i, text in enumerate(vocabulary.texts) if len(text) == 1 and text.isalpha()]
     expected = dict(zip(ids, reference.replies(probe.model_dump(), ids), strict=True))
     for path in {best, COPIED}:
-        decoder = Decoder(model, vocabulary.texts, probe, path)
+        decoder = Decoder(model, vocabulary.texts, probe, PATHS[path](model.module, probe.head_ids))
         decoder.batching = type(decoder.batching)(first_pass=7, open_rows=20)
         outcomes = finish(decoder.test(ids))
         assert {outcome.passed for outcome in outcomes.values()} == {True, False}
@@ -79,7 +79,7 @@ def test_attention_features_are_the_stock_models_patterns(case):
     points = HookPoints(model.module, [1])
     reader = FeatureReader(points, available_features(points, [1], "attention"), ["last"], probe)
     for path in {best, COPIED}:
-        rows, seen = Decoder(model, [], probe, path).head.start(2), []
+        rows, seen = PATHS[path](model.module, probe.head_ids).start(2), []
         reader.read(
             lambda rows=rows: rows.advance(prompts[:, len(probe.head_ids) :]),
             lambda view, name, values, seen=seen: seen.append(values),

@@ -8,19 +8,7 @@ from pathlib import Path
 import pytest
 
 from engine.runs.folder import Run
-from tests.helpers import SMALL_BLOCKS, start, wait_until
-
-
-def fail_at_write(monkeypatch, number):
-    """The disk is full for that one checkpoint."""
-    writes, write = itertools.count(), Run.write
-
-    def faulty(self, name, /, **arrays):
-        if next(writes) == number:
-            raise OSError(28, os.strerror(28))
-        write(self, name, **arrays)
-
-    monkeypatch.setattr(Run, "write", faulty)
+from tests.helpers import SMALL_BLOCKS, fail_at_write, start, wait_until
 
 
 def labels_written(home):

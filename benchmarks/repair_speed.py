@@ -1,0 +1,45 @@
+"""Times the embedding repair of the same tokens as one batch and one at a time.
+
+.venv/bin/python -m benchmarks.repair_speed RUN [TOKENS]
+"""
+
+import random
+import sys
+import time
+
+from engine.repair.embedding import EmbeddingMethod
+from engine.repair.workshop import Workshop
+from engine.residence import model_of
+from engine.runs.catalog import find_run
+from engine.runs.fixes import Fix, tokens_to_fix
+from engine.runs.results import Results
+from engine.settings import FixSettings, Settings
+from engine.worker import Job
+from tests.helpers import finish
+
+ALONE = 4  # of the tokens are also repaired one at a time
+
+
+def seconds_per_token(method, blocks):
+    started = time.perf_counter()
+    for block in blocks:
+        finish(method.repair(block))
+    return (time.perf_counter() - started) / sum(map(len, blocks))
+
+
+def main(run, count=32):
+    results, job, settings = Results(find_run(run)), Job({}), FixSettings()
+    workshop = Workshop(finish(model_of(results.run, Settings(), job)), results, [], job)
+    method = EmbeddingMethod(workshop, Fix(results.run, "benchmark"), settings)
+    trained = [t for t in tokens_to_fix(results, settings) if not results.undertrained[t]]
+    tokens = random.Random(0).sample(trained, int(count))
+    finish(method.prepare(tokens))
+    batched = seconds_per_token(method, [tokens])
+    alone = seconds_per_token(method, [[token] for token in tokens[:ALONE]])
+    print(
+        f"{batched:.2f} s a token in a batch of {count}, {alone:.2f} s alone: {alone / batched:.1f}×"
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Repairing glitch tokens: one module for each method, the scorecard, and saving."""

@@ -1,0 +1,131 @@
+"""Contexts in which a token occurs, and how far a repair moves the model's predictions there."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.model.loading import LanguageModel
+from engine.model.rows import Head, Rows
+from engine.model.tokens import encode
+from engine.repair.patch import leading_rows
+from engine.runs.folder import Arrays
+from engine.steps import Steps
+from engine.vocabulary import Ids
+
+BEFORE, AFTER = 10, 3  # tokens of a context on each side
+PART = 128  # contexts whose logits are held at once
+TOP = 256  # the original model's predictions are kept for this many tokens, and the rest as one
+
+
+class Stream:
+    """Tokenized text in which a token's occurrences can be looked up."""
+
+    def __init__(self, ids: Ids) -> None:
+        self.ids = ids
+        self._order = np.argsort(ids, kind="stable")
+        self._sorted = ids[self._order]
+
+    @classmethod
+    def of(cls, model: LanguageModel, texts: list[str]) -> "Stream":
+        return cls(np.fromiter(chain.from_iterable(encode(model.tokenizer, texts)), np.int64))
+
+    def places(self, token: int) -> Ids:
+        start, end = np.searchsorted(self._sorted, [token, token + 1])
+        return self._order[start:end]
+
+    def around(self, places: Ids, before: int, after: int) -> Ids:
+        """[places, before + 1 + after]. The text counts as a ring, so its ends have contexts."""
+        return self.ids.take(places[:, None] + np.arange(-before, after + 1), mode="wrap")
+
+
+def divide(contexts: Ids) -> tuple[Ids, Ids]:
+    """Three quarters to train on and one to check, in runs so that each text is in both."""
+    is_check = np.arange(len(contexts)) % 12 >= 9
+    return contexts[~is_check], contexts[is_check]
+
+
+@dataclass(frozen=True)
+class Library:
+    real: list[Stream]  # the user's files first
+    written: Arrays | None  # by the model; not needed for tokens that look untrained
+
+    def share(self, token: int) -> float:
+        """Of all tokens, in the kind of text where this one is most frequent."""
+        # A short file of the user's would make any token in it look frequent.
+        shares = [len(text.places(token)) / max(len(text.ids), 20_000) for text in self.real]
+        return max([*shares, float(self.written["share"][token]) if self.written else 0])
+
+    def contexts(self, token: int, count: int, invent: bool) -> Ids:
+        """[count or 0, length]. Real occurrences from each text in turn; with
+        `invent`, also the places in the model's writing where the token is likeliest."""
+        random, sources = np.random.default_rng(token), []
+        for text in self.real:
+            sources.append(
+                text.around(random.permutation(text.places(token))[:count], BEFORE, AFTER)
+            )
+        if invent and self.written:
+            places = self.written["places"][token].astype(np.int64)
+            sources.append(self.written["ids"][places[:, None] + np.arange(-BEFORE, AFTER + 1)])
+        ranks = np.concatenate([np.arange(len(source)) for source in sources])
+        order = np.resize(np.argsort(ranks, kind="stable"), count if len(ranks) else 0)
+        found: Ids = np.concatenate(sources)[order]
+        found[:, BEFORE] = token
+        return found
+
+
+class Anchors:
+    """Contexts whose start has been through the model, with its original predictions."""
+
+    def __init__(self, model: LanguageModel, rows: Rows, ids: Tensor) -> None:
+        self._model, self._rows = model, rows
+        self._ids, self._next = ids[:, :-1], ids[:, 1:, None]
+        self._top = self._top_ids = self._real = torch.empty(0)
+
+    @classmethod
+    def of(cls, model: LanguageModel, head: Head, contexts: Ids, positions: int) -> Steps[Self]:
+        ids = torch.from_numpy(contexts).to(model.device)
+        rows = head.start(len(ids))
+        rows.advance(ids[:, :BEFORE])
+        anchors, parts = cls(model, rows, ids[:, BEFORE : BEFORE + positions + 1]), []
+        for part in torch.arange(len(ids)).split(PART):
+            yield
+            with torch.no_grad():
+                logprobs = anchors._logprobs(part.tolist())
+            top = logprobs.topk(min(TOP, logprobs.shape[-1] - 1), sorted=False)
+            parts.append((*top, logprobs.gather(-1, anchors._next[part])))
+        anchors._top, anchors._top_ids, anchors._real = map(torch.cat, zip(*parts, strict=True))
+        return anchors
+
+    def divergence(self, picks: list[int], rows: Tensor) -> Tensor:
+        """[picks, positions]: KL from the original, in nats, with `rows` for the tokens."""
+        with leading_rows(self._model, rows):
+            new = self._logprobs(picks).gather(-1, self._top_ids[picks])
+        old = self._top[picks]
+        old_rest, new_rest = ((1 - x.exp().sum(-1)).clamp(min=1e-6) for x in (old, new))
+        return (old.exp() * (old - new)).sum(-1) + old_rest * (old_rest / new_rest).log()
+
+    def rise(self, picks: list[int], rows: Tensor) -> Tensor:
+        """[picks, positions]: how much the loss on the context's own next tokens grows."""
+        with leading_rows(self._model, rows):
+            return (self._real[picks] - self._logprobs(picks).gather(-1, self._next[picks]))[..., 0]
+
+    def measure(
+        self, tokens: list[int], each: int, rows: Tensor, by_divergence: bool
+    ) -> Steps[Tensor]:
+        """[tokens, positions]: means, where token number n has contexts n × each and on."""
+        picks, found = [n * each + k for n in tokens for k in range(each)], []
+        rows = rows.repeat_interleave(each, 0)
+        for start in range(0, len(picks), PART):
+            with torch.no_grad():
+                harm = self.divergence if by_divergence else self.rise
+                found.append(harm(picks[start : start + PART], rows[start : start + PART]))
+            yield
+        return torch.cat(found).view(len(tokens), each, -1).mean(1)
+
+    def _logprobs(self, picks: list[int]) -> Tensor:
+        logits = self._rows.fork(picks).run(self._ids[picks], self._ids.shape[1])
+        return logits.log_softmax(-1, dtype=torch.float32)

@@ -1,0 +1,204 @@
+"""The embedding repair: a new input row for each token. Text without them is untouched."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.detect.prompts import compile_probe
+from engine.model.loading import LanguageModel
+from engine.probe import Probe
+from engine.repair.contexts import AFTER, Anchors, divide
+from engine.repair.method import CHECK_CONTEXTS, TOKEN_COST_LIMIT, Method, harm_reason
+from engine.repair.patch import Patch, changed_embeddings
+from engine.repair.spelling import Speller
+from engine.repair.training import Hold, Lesson, Recipe, Training
+from engine.runs.fixes import Repair
+from engine.steps import Steps
+from engine.vocabulary import Ids
+from profiles.lessons import load_lessons
+
+# Small steps, held to the token's behaviour in its contexts.
+HELD = Recipe(steps=60, least_steps=20, streak=8, rate=0.04, memory=0.995)
+# For an untrained row, which has no behaviour to keep. Only long spellings take all the steps.
+FREE = Recipe(steps=360, least_steps=20, streak=12, rate=0.5, memory=0.9)
+# An untrained token that has no spelling is emitted only from a row many times the usual norm.
+BOLD = Recipe(steps=200, least_steps=60, streak=20, rate=5, memory=0.9)
+
+HOLD_CONTEXTS = 3 * CHECK_CONTEXTS
+AIM = 0.03  # KL right after a token, in nats, that training steers for
+RETREATS = (1, 0.7, 0.45)  # shares of the learned change to try, until one does no harm
+BARELY_TRAINED = 0.1  # an indicator under which a token is unlikely to be emitted at all
+LONGEST_SPELLING = 8
+CHECKS_TO_PASS = 0.8
+
+
+class EmbeddingPatch(Patch):
+    def __init__(self, model: LanguageModel, repairs: list[Repair]) -> None:
+        repairs = sorted(repairs, key=lambda repair: repair.id)
+        super().__init__(model, [r.id for r in repairs], {r.id: r.spelling for r in repairs})
+        self.rows = torch.from_numpy(np.array([r.row for r in repairs], dtype=np.float32))
+        self._outputs = (self.rows * embedding_scale(model)).to(model.device, model.module.dtype)
+
+    def applied(self, onward: Tensor, last: int) -> AbstractContextManager[object]:
+        return changed_embeddings(self.model, self._replace)
+
+    def _replace(self, ids: Tensor, output: Tensor) -> Tensor:
+        if not self.ids:
+            return output
+        places = torch.searchsorted(self._ids, ids.contiguous()).clamp(max=len(self.ids) - 1)
+        return torch.where((self._ids[places] == ids)[..., None], self._outputs[places], output)
+
+
+def embedding_scale(model: LanguageModel) -> float:
+    """Gemma and others multiply a row as they look it up."""
+    return float(getattr(model.module.get_input_embeddings(), "embed_scale", 1.0))
+
+
+@dataclass(frozen=True)
+class Attempt:
+    recipe: Recipe
+    answer: list[int]
+
+
+class EmbeddingMethod(Method):
+    def prepare(self, tokens: list[int]) -> Steps[None]:
+        self._library = yield from self.workshop.library(tokens)
+        if "lessons" not in (held := self.workshop.job.held):
+            lessons = []
+            for spec in load_lessons().training_prompts():
+                probe = compile_probe(spec, self.model)
+                lessons.append(Lesson(self.model.forward.head(probe.head_ids), probe.tail_ids))
+                yield
+            held["lessons"] = lessons
+        typical = self._rows(self.workshop.common_words).norm(dim=1).median()
+        self._training = Training(self.model, held["lessons"], float(typical), self.report)
+
+    def patch(self, repairs: list[Repair]) -> Patch:
+        return EmbeddingPatch(self.model, repairs)
+
+    def repair(self, block: list[int]) -> Steps[list[Repair]]:
+        """Makes each token's attempts in turn, until a patch helps and does no harm."""
+        untrained = self.workshop.vocabulary.looks_untrained
+        contexts = {
+            token: self._library.contexts(
+                token, HOLD_CONTEXTS + CHECK_CONTEXTS, not untrained[token]
+            )
+            for token in block
+        }
+        attempts = {token: self._attempts(token, contexts[token]) for token in block}
+        repairs: dict[int, Repair] = {}
+        while turn := {t: attempt for t in attempts if (attempt := next(attempts[t], None))}:
+            for recipe in (FREE, BOLD, HELD):
+                if answers := {t: a.answer for t, a in turn.items() if a.recipe is recipe}:
+                    rows = yield from self._learn(answers, recipe, contexts)
+                    tried = yield from self._check_harm(answers, rows, contexts, recipe is HELD)
+                    repairs |= {
+                        repair.id: repair for repair in (yield from self._check_help(tried))
+                    }
+            attempts = {token: attempts[token] for token in turn if repairs[token].reason}
+        return [repairs[token] for token in block]
+
+    def _attempts(self, token: int, contexts: Ids) -> Iterator[Attempt]:
+        vocabulary = self.workshop.vocabulary
+        if vocabulary.looks_untrained[token]:
+            spelling = self._speller.spell(token)
+            spelled = (
+                [Attempt(FREE, spelling)] if spelling and len(spelling) <= LONGEST_SPELLING else []
+            )
+            if vocabulary.indicator[token] < BARELY_TRAINED:
+                yield from [*spelled, Attempt(BOLD, [token])]
+            else:
+                yield from [Attempt(FREE, [token]), *spelled, Attempt(BOLD, [token])]
+        if len(contexts):
+            yield Attempt(HELD, [token])
+
+    def _learn(
+        self, answers: dict[int, list[int]], recipe: Recipe, contexts: dict[int, Ids]
+    ) -> Steps[Tensor]:
+        hold = None
+        if recipe is HELD:
+            held = np.concatenate([divide(contexts[token])[0] for token in answers])
+            aims = [
+                min(AIM, 0.3 * TOKEN_COST_LIMIT / max(self._library.share(t), 1e-9))
+                for t in answers
+            ]
+            anchors = yield from Anchors.of(self.model, self.workshop.text_head, held, positions=1)
+            written = self._library.written
+            whitening = torch.from_numpy(written["whitening"]) if written else None
+            hold = Hold(anchors, HOLD_CONTEXTS, torch.tensor(aims), whitening)
+        start = torch.stack([self._rows(answer).mean(0) for answer in answers.values()])
+        return (yield from self._training.learn(answers, start, recipe, hold))
+
+    def _check_harm(
+        self,
+        answers: dict[int, list[int]],
+        learned: Tensor,
+        contexts: dict[int, Ids],
+        is_held: bool,
+    ) -> Steps[list[Repair]]:
+        """On contexts that training did not use. A trained token's predictions must stay as they
+        were. An untrained one's were noise, so there the loss on the real text must not rise."""
+        ids, scale = list(answers), embedding_scale(self.model)
+        original = self._rows(ids)
+        met = [token for token in ids if len(contexts[token])]
+        if met:
+            kept_back = np.concatenate([divide(contexts[token])[1] for token in met])
+            anchors = yield from Anchors.of(self.model, self.workshop.text_head, kept_back, AFTER)
+        repairs: dict[int, Repair] = {}
+        todo = ids
+        for retreat in RETREATS if is_held else RETREATS[:1]:
+            # Rounded as a saved model will hold them, so that what is checked is what is saved.
+            rows = (original.lerp(learned, retreat) / scale).to(self.model.stored_dtype).float()
+            harms = dict.fromkeys(todo, (0.0, 0.0))
+            if checked := [token for token in todo if token in met]:
+                moved = yield from anchors.measure(
+                    [met.index(t) for t in checked],
+                    CHECK_CONTEXTS,
+                    rows[[ids.index(t) for t in checked]] * scale,
+                    is_held,
+                )
+                for token, nats in zip(checked, moved.tolist(), strict=True):
+                    harms[token] = nats[0], sum(nats)
+            for token, (next_token, total) in harms.items():
+                spelling = answers[token] if answers[token] != [token] else []
+                row, share = rows[ids.index(token)].cpu().numpy(), self._library.share(token)
+                repair = Repair(token, None, spelling, share, next_token, total, row)
+                reason = harm_reason(repair)
+                repairs[token] = repair.left_alone(reason) if reason else repair
+            todo = [token for token in todo if repairs[token].reason]
+        return list(repairs.values())
+
+    def _check_help(self, repairs: list[Repair]) -> Steps[list[Repair]]:
+        """On prompts that training did not use, and that do not score the fix either."""
+        patch = self.patch([repair for repair in repairs if not repair.reason])
+        passes, total = dict.fromkeys(patch.ids, 0), len(self._checks)
+        for probe in self._checks if patch.ids else ():
+            for token, outcome in (yield from self.workshop.test(probe, patch.ids, patch)).items():
+                passes[token] += outcome.passed
+        return [
+            repair.left_alone(
+                f"no harmless patch helps: the last passed {passes[repair.id]} of {total} checks"
+            )
+            if passes.get(repair.id, total) < CHECKS_TO_PASS * total
+            else repair
+            for repair in repairs
+        ]
+
+    @torch.no_grad()
+    def _rows(self, ids: list[int]) -> Tensor:
+        layer = self.model.module.get_input_embeddings()
+        rows: Tensor = layer(torch.tensor(ids, device=self.model.device)).float()
+        return rows
+
+    @cached_property
+    def _checks(self) -> list[Probe]:
+        return [compile_probe(spec, self.model) for spec in load_lessons().check_prompts()]
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.workshop.results, self.workshop.encode)

@@ -1,0 +1,91 @@
+"""A fix: repair block by block, score the whole, and save it if asked."""
+
+import time
+from pathlib import Path
+
+from engine.detect.strategies import BLOCK_FLOPS
+from engine.errors import JobError
+from engine.model.hardware import is_out_of_memory, used_memory
+from engine.repair import saving
+from engine.repair.activation import ActivationMethod, RuleMethod
+from engine.repair.embedding import EmbeddingMethod
+from engine.repair.method import Method
+from engine.repair.scorecard import score
+from engine.repair.split import SplitMethod
+from engine.repair.workshop import Workshop
+from engine.residence import model_of
+from engine.runs.fixes import Fix, FixPlan, Repair
+from engine.runs.results import Results
+from engine.settings import MethodName, Settings
+from engine.steps import Steps
+from engine.worker import Job
+
+METHODS: dict[MethodName, type[Method]] = {
+    "embedding": EmbeddingMethod,
+    "activation": ActivationMethod,
+    "rule": RuleMethod,
+    "split": SplitMethod,
+}
+MAX_BLOCK = 256
+POSITIONS_PER_TOKEN = 350  # about what one repair costs, against a scan block's budget
+
+
+def run_fix(
+    results: Results, plan: FixPlan, folder: Path | None, execution: Settings, job: Job
+) -> Steps[None]:
+    model = yield from model_of(results.run, execution, job)
+    if folder:
+        saving.require_savable(model)
+    fix = Fix(results.run, plan.name)
+    method = METHODS[plan.settings.method](
+        Workshop(model, results, plan.keep, job), fix, plan.settings
+    )
+    job.update(forward=model.forward.path)
+
+    scorecard, repairs = fix.read_scorecard(), fix.read_repairs("settled")
+    if scorecard is None or repairs is None:
+        yield from method.prepare(plan.tokens)
+        repairs = method.settle((yield from _repair_all(method, plan.tokens, job)))
+        fix.write_repairs("settled", repairs)
+    patch = method.patch([repair for repair in repairs if not repair.reason])
+    if scorecard is None:
+        scorecard = yield from score(method, repairs, patch)
+        fix.write_scorecard(scorecard)
+    if folder:
+        job.stage("save")
+        yield
+        saving.save(patch, fix, scorecard, folder, execution.trust_remote_code)
+        job.stage("save", 1, 1)
+
+
+def _repair_all(method: Method, tokens: list[int], job: Job) -> Steps[list[Repair]]:
+    model, fix = method.model, method.fix
+    repairs: list[Repair] = []
+    while stored := fix.read_repairs(f"block-{len(repairs):06d}"):
+        repairs += stored
+    flops = 2 * model.module.num_parameters() * POSITIONS_PER_TOKEN
+    size = int(min(max(BLOCK_FLOPS[model.device.type] // flops, 1), MAX_BLOCK))
+    began, resumed_at = time.monotonic(), len(repairs)
+    job.stage("repair", len(repairs), len(tokens))
+    while block := tokens[len(repairs) : len(repairs) + size]:
+        try:
+            repaired = yield from method.repair(block)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            if not (size := size // 2):
+                raise JobError("Out of memory even for one token. Free some and resume.") from error
+            job.note(f"Out of memory: going on with {size} tokens at a time.")
+            continue
+        fix.write_repairs(f"block-{len(repairs):06d}", repaired)
+        repairs += repaired
+        rate = (len(repairs) - resumed_at) / max(time.monotonic() - began, 1e-6)
+        job.stage("repair", len(repairs), len(tokens))
+        job.update(
+            rate=rate,
+            seconds_left=(len(tokens) - len(repairs)) / rate,
+            checkpoint_time=time.time(),
+            memory=used_memory(model.device),
+        )
+    job.update(rate=None, seconds_left=None)
+    return repairs

@@ -1,0 +1,111 @@
+"""What a patch does to the loss on real text that the repair never saw."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from engine.detect.prompts import compile_probe
+from engine.errors import InputError
+from engine.model.tokens import decode
+from engine.repair.contexts import Stream
+from engine.repair.patch import Patch, PatchedHead
+from engine.repair.workshop import Workshop
+from engine.runs.fixes import Harm
+from engine.steps import Steps
+from profiles.probe import SLOT, ProbeSpec
+
+WINDOWS, WINDOW_TOKENS = 32, 96  # of each text
+OCCURRENCES, LEAD_IN = 150, 20
+POSITIONS = 768  # in one pass
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Text behind one head: passages, and stretches that end in a patched token and the next."""
+
+    head_ids: list[int]
+    passages: list[str]
+    occurrences: list[list[int]]
+
+
+def samples(workshop: Workshop, texts: dict[str, list[str]], ids: list[int]) -> dict[str, Sample]:
+    """Each text plain, and all of them together inside the chat template."""
+    random, found = np.random.default_rng(0), {}
+    for name, pieces in texts.items():
+        stream = Stream.of(workshop.model, pieces)
+        if len(stream.ids) <= WINDOW_TOKENS:
+            continue  # some builds of Python ship no source
+        starts = random.integers(len(stream.ids) - WINDOW_TOKENS, size=WINDOWS)
+        passages = stream.around(starts, 0, WINDOW_TOKENS - 1).tolist()
+        places = random.permutation(np.flatnonzero(np.isin(stream.ids, ids)))[:OCCURRENCES]
+        found[name] = Sample(
+            workshop.text_start,
+            decode(workshop.model.tokenizer, passages),
+            stream.around(places, LEAD_IN, 1).tolist(),
+        )
+    if found and (head_ids := _chat_head(workshop)):
+        found["chat"] = Sample(
+            head_ids,
+            [passage for sample in found.values() for passage in sample.passages[::2]],
+            [stretch for sample in found.values() for stretch in sample.occurrences[::2]],
+        )
+    return found
+
+
+def harm(workshop: Workshop, patch: Patch, sample: Sample) -> Steps[Harm]:
+    """Losses are summed over the same characters, so another tokenization compares per byte."""
+    totals, afters = [], []
+    newline = workshop.text_start[-1:]  # so that the first token has a loss too
+    for side in (Patch(workshop.model, []), patch):
+        head = PatchedHead(side, workshop.model.forward.head, sample.head_ids)
+        passages = [newline + ids for ids in side.encode(sample.passages)]
+        stretches = [side.spell(ids[:-1]) + ids[-1:] for ids in sample.occurrences]
+        total = after = 0.0
+        for loss in _losses(head, passages, last=None, device=workshop.model.device):
+            total += loss
+            yield
+        for loss in _losses(head, stretches, last=1, device=workshop.model.device):
+            after += loss
+            yield
+        totals.append(total)
+        afters.append(after)
+    count = len(sample.occurrences)
+    return Harm(
+        loss_ratio=totals[1] / totals[0],
+        after_patch_nats=(afters[1] - afters[0]) / max(count, 1),
+        occurrences=count,
+    )
+
+
+def _losses(
+    head: PatchedHead, sequences: list[list[int]], last: int | None, device: torch.device
+) -> Iterator[float]:
+    """Sums for batches: over each sequence's last token, or over all but its first."""
+    sequences = sorted(sequences, key=len, reverse=True)
+    while sequences:
+        length = len(sequences[0])
+        batch = sequences[: max(1, POSITIONS // length)]
+        batch = [ids for ids in batch if len(ids) == length] if last else batch
+        sequences = sequences[len(batch) :]
+        ids = torch.tensor([row + [-100] * (length - len(row)) for row in batch], device=device)
+        with torch.no_grad():
+            logits = head.start(len(ids)).run(ids[:, :-1].clamp(min=0), last or length - 1)
+            targets = ids[:, -logits.shape[1] :].flatten()
+            loss = torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1).float(), targets, reduction="sum"
+            )
+        yield float(loss)
+
+
+def _chat_head(workshop: Workshop) -> list[int] | None:
+    """A conversation up to the start of the model's answer."""
+    if not workshop.model.tokenizer.chat_template:
+        return None
+    spec = ProbeSpec(name="chat", template=f"Go on with the text{SLOT}.", chat=True)
+    try:
+        probe = compile_probe(spec, workshop.model)
+    except InputError:
+        return None
+    return probe.head_ids + probe.tail_ids

@@ -1,0 +1,94 @@
+"""Scores a repair on probes, tokens and text that it was not tuned on."""
+
+import time
+
+import numpy as np
+
+from engine.probe import Probe
+from engine.repair import losses
+from engine.repair.method import Method
+from engine.repair.patch import Patch
+from engine.repair.workshop import Workshop
+from engine.runs.fixes import Harm, LeftAlone, PassRates, Repair, Scorecard
+from engine.steps import Steps
+from engine.texts import real_texts
+from engine.vocabulary import Verdict
+
+NORMAL_TOKENS = 200
+
+
+def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecard]:
+    workshop, results = method.workshop, method.workshop.results
+    manifest, undertrained = workshop.manifest, results.undertrained
+    targets = sorted({repair.id for repair in repairs} - set(method.calibration))
+    patched = sorted(set(targets) & set(patch.ids))
+    random = np.random.default_rng(method.settings.seed + 1)
+    normal = random.permutation(np.flatnonzero(results.verdicts == Verdict.normal))
+    normal_ids = normal[:NORMAL_TOKENS].tolist()
+    probes = [manifest.probe, *manifest.confirmation]
+    samples = losses.samples(workshop, real_texts("score"), patch.ids)
+    parts = len(probes) + len(samples)
+
+    held_out, repair_rate = [], None
+    for number, probe in enumerate(probes):
+        workshop.job.stage("score", number, parts)
+        before = yield from _original(workshop, probe, patched + normal_ids)
+        after = yield from _passing(workshop, probe, targets, patch)
+        if probe is manifest.probe:
+            repair_rate = _share(after, targets)
+        if probe is not manifest.probe or manifest.controls[0].fit:
+            held_out.append(
+                PassRates(
+                    probe=probe.name,
+                    before=_share(before, patched) or 0,
+                    after=_share(after, patched) or 0,
+                    normal=_share(before, normal_ids) or 0,
+                    after_all=_share(after, targets) or 0,
+                    after_undertrained=_share(after, [t for t in targets if undertrained[t]]),
+                )
+            )
+    intact = _share((yield from _passing(workshop, manifest.probe, normal_ids, patch)), normal_ids)
+    harms: dict[str, Harm] = {}
+    for name, sample in samples.items():
+        workshop.job.stage("score", len(probes) + len(harms), parts)
+        harms[name] = yield from losses.harm(workshop, patch, sample)
+    workshop.job.stage("score", parts, parts)
+
+    occurrences = sum(harm.occurrences for harm in harms.values())
+    rise = sum(harm.after_patch_nats * harm.occurrences for harm in harms.values())
+    return Scorecard(
+        method=method.settings.method,
+        created=time.time(),
+        settings=method.settings,
+        patched=patch.ids,
+        left_alone=[LeftAlone(id=r.id, reason=r.reason) for r in repairs if r.reason],
+        calibration=method.calibration,
+        held_out=held_out,
+        repair_rate=repair_rate,
+        normal_broken=None if intact is None else 1 - intact,
+        harm=Harm(
+            loss_ratio=max(harm.loss_ratio for harm in harms.values()),
+            after_patch_nats=rise / max(occurrences, 1),
+            occurrences=occurrences,
+        ),
+        harm_by_text=harms,
+        parameters=method.parameters,
+    )
+
+
+def _original(workshop: Workshop, probe: Probe, ids: list[int]) -> Steps[set[int]]:
+    """Tokens that pass without a patch. The scan has already asked many of them."""
+    evidence = ((t, each) for t in ids for each in workshop.results.evidence(t))
+    known = {token: passed for token, (asked, _, passed) in evidence if asked is probe}
+    unknown = [token for token in ids if token not in known]
+    passing = yield from _passing(workshop, probe, unknown, Patch(workshop.model, []))
+    return passing | {token for token, passed in known.items() if passed}
+
+
+def _passing(workshop: Workshop, probe: Probe, ids: list[int], patch: Patch) -> Steps[set[int]]:
+    outcomes = yield from workshop.test(probe, ids, patch)
+    return {token for token, outcome in outcomes.items() if outcome.passed}
+
+
+def _share(passing: set[int], ids: list[int]) -> float | None:
+    return len(passing.intersection(ids)) / len(ids) if ids else None

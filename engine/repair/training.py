@@ -1,0 +1,152 @@
+"""Learns input rows for many tokens at once, with the model frozen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.model.loading import LanguageModel
+from engine.model.rows import Head
+from engine.repair.contexts import Anchors
+from engine.repair.patch import leading_rows
+from engine.steps import Steps
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A prompt to train on, with its head already run."""
+
+    head: Head
+    tail_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int  # at most
+    least_steps: int
+    streak: int  # lessons passed in a row, each before its own step, that make a token done
+    rate: float  # of the first step, as a share of a typical row's norm
+    memory: float  # Adam's second beta
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Keeps each token to the model's original predictions in its own contexts."""
+
+    anchors: Anchors  # each token's contexts, one token after another
+    each: int
+    aims: Tensor  # [tokens]: KL to steer for
+    whitening: Tensor | None
+
+
+MOMENTUM, AVERAGING = 0.7, 0.75
+SURE = 0.4  # loss under which a lesson counts as passed: two chances in three
+CONTEXTS_PER_STEP = 2
+FIRST_WEIGHT = 10.0  # of the KL against the lesson's loss
+MAX_STRETCH = 30.0
+
+
+class _Adam:
+    """With one step size for each row. `averaged` smooths out the last lessons' pull."""
+
+    def __init__(self, start: Tensor, memory: float, whitening: Tensor | None) -> None:
+        self.rows, self.averaged = start.clone(), start.clone()
+        self._velocity, self._power = torch.zeros_like(start), start.new_zeros(len(start))
+        self._memory, self._steps = memory, 0
+        self._whitening = None if whitening is None else whitening.to(start.device)
+
+    def step(self, active: Tensor, gradient: Tensor, rate: float) -> None:
+        self._steps += 1
+        gradient = self._whiten(gradient.nan_to_num(0, 0, 0))
+        self._velocity[active] = self._velocity[active].lerp(gradient, 1 - MOMENTUM)
+        self._power[active] = self._power[active].lerp(gradient.square().sum(1), 1 - self._memory)
+        size = (self._power[active] / (1 - self._memory**self._steps)).sqrt().clamp(min=1e-12)
+        direction = self._velocity[active] / size[:, None] / (1 - MOMENTUM**self._steps)
+        self.rows[active] -= rate * self._whiten(direction)
+        self.averaged[active] = self.averaged[active].lerp(self.rows[active], 1 - AVERAGING)
+
+    def _whiten(self, vectors: Tensor) -> Tensor:
+        return vectors if self._whitening is None else vectors @ self._whitening
+
+
+class Training:
+    def __init__(
+        self,
+        model: LanguageModel,
+        lessons: list[Lesson],
+        typical_norm: float,
+        report: Callable[[float], None],
+    ) -> None:
+        self._model, self._lessons, self._norm, self._report = model, lessons, typical_norm, report
+
+    def learn(
+        self, answers: dict[int, list[int]], start: Tensor, recipe: Recipe, hold: Hold | None
+    ) -> Steps[Tensor]:
+        """Rows [tokens, width] with which the model gives each token's answer. A token leaves the
+        batch when it is done."""
+        adam, tasks = (
+            _Adam(start, recipe.memory, hold.whitening if hold else None),
+            list(answers.items()),
+        )
+        streak, drift, weight = start.new_zeros(3, len(tasks))
+        weight += FIRST_WEIGHT
+        aims = hold.aims.to(start.device) if hold else torch.ones_like(drift)
+        stretch = self._stretch([answer[0] for answer in answers.values()])
+        active = torch.arange(len(tasks), device=start.device)
+        for step in range(recipe.steps):
+            chosen, rows = active.tolist(), adam.rows[active].requires_grad_()
+            lesson = self._lessons[step % len(self._lessons)]
+            with torch.enable_grad():
+                loss = self._copy_loss(lesson, [tasks[n] for n in chosen], rows, stretch[active])
+                [gradient] = torch.autograd.grad(loss.sum(), rows)
+                if hold:
+                    moved = _divergence(hold, chosen, rows, step)
+                    gradient = gradient + torch.autograd.grad(weight[active] @ moved, rows)[0]
+                    drift[active] = drift[active].lerp(moved.detach(), 0.3)
+                    weight[active] *= (drift[active] / aims[active]).clamp(0.5, 2) ** 0.3
+            adam.step(active, gradient, recipe.rate * self._norm * (1 - 0.7 * step / recipe.steps))
+            streak[active] = (streak[active] + 1) * (loss.detach() < SURE)
+            if step + 1 >= recipe.least_steps:
+                active = active[((streak < recipe.streak) | (drift > 1.5 * aims))[active]]
+            self._report((step + 1) / recipe.steps)
+            yield
+            if not len(active):
+                break
+        return adam.averaged
+
+    def _copy_loss(
+        self, lesson: Lesson, tasks: list[tuple[int, list[int]]], rows: Tensor, stretch: Tensor
+    ) -> Tensor:
+        """[tokens]: cross-entropy of the whole answer."""
+        ids, answers = zip(*tasks, strict=True)
+        length = max(map(len, answers))
+        padded = [answer + answer[-1:] * (length - len(answer)) for answer in answers]
+        prompts = [
+            [i, *lesson.tail_ids, *answer[:-1]] for i, answer in zip(ids, padded, strict=True)
+        ]
+        targets = torch.tensor(padded, device=rows.device)
+        with leading_rows(self._model, rows):
+            logits = lesson.head.start(len(ids)).run(targets.new_tensor(prompts), length).float()
+        leads = logits - logits.gather(-1, targets[..., None])  # of each rival over the answer
+        losses = torch.cat([leads[:, :1] * stretch[:, None], leads[:, 1:]], 1).logsumexp(-1)
+        lengths = targets.new_tensor([len(answer) for answer in answers])
+        return (losses * (torch.arange(length, device=rows.device) < lengths[:, None])).sum(1)
+
+    @torch.no_grad()
+    def _stretch(self, targets: list[int]) -> Tensor:
+        """[tokens, vocabulary]. Untrained output rows nearly coincide, so their logits always do.
+        Stretching each lead by how close the two rows are gives the loss a slope between them."""
+        outputs = self._model.module.get_output_embeddings().weight
+        own = outputs[targets].float()
+        distances = torch.cat([torch.cdist(own, part.float()) for part in outputs.split(8192)], 1)
+        usual = distances.median(1, keepdim=True).values
+        return (0.5 * usual / distances.clamp(min=1e-9)).clamp(1, MAX_STRETCH)
+
+
+def _divergence(hold: Hold, chosen: list[int], rows: Tensor, step: int) -> Tensor:
+    """[chosen]: mean KL in this step's contexts."""
+    turns = range(step * CONTEXTS_PER_STEP, (step + 1) * CONTEXTS_PER_STEP)
+    picks = [token * hold.each + turn % hold.each for token in chosen for turn in turns]
+    moved = hold.anchors.divergence(picks, rows.repeat_interleave(CONTEXTS_PER_STEP, 0))
+    return moved.view(len(chosen), -1).mean(1)

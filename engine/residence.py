@@ -1,0 +1,66 @@
+"""The engine holds one model at a time, and jobs that want the same one share it."""
+
+import gc
+import time
+from pathlib import Path
+
+import torch
+
+from engine.errors import InputError
+from engine.model import hardware
+from engine.model.loading import LanguageModel, fetch_model
+from engine.model.source import Source, resolve
+from engine.runs.folder import Run
+from engine.settings import Settings
+from engine.steps import Steps
+from engine.worker import Job
+
+
+def model_for(source: Source, settings: Settings, job: Job) -> Steps[LanguageModel]:
+    def find() -> LanguageModel | None:
+        model: LanguageModel | None = job.held.get(source)
+        fits = model and settings.dtype in (model.dtype, job.held["asked dtype"])
+        return model if fits and settings.device in ("auto", job.held["asked device"]) else None
+
+    if (model := find()) is None:
+        release(job)
+        load = yield from fetch_model(source, settings, job)
+        if (model := find()) is None:  # the console may have loaded it between two steps
+            model = load()
+            job.held |= {
+                source: model,
+                "asked dtype": settings.dtype,
+                "asked device": settings.device,
+            }
+    job.stage("load", 1, 1)
+    job.update(
+        load_seconds=time.monotonic() - job.started,
+        device=f"{hardware.describe_device(model.device)}, {model.dtype}",
+        memory=hardware.used_memory(model.device),
+    )
+    return model
+
+
+def model_of(run: Run, settings: Settings, job: Job) -> Steps[LanguageModel]:
+    """The very model that the run was made with, in the run's dtype."""
+    manifest = run.manifest
+    source = Source(manifest.model, manifest.revision)
+    if source.is_folder and source not in job.held:
+        if not Path(source.name).is_dir():
+            raise InputError(f"Run {run.name} needs its model at {source.name}. Put it back there.")
+        if (yield from resolve(source.name)) != source:
+            raise InputError(
+                f"{source.name} has changed since run {run.name} began, and results of two models "
+                f"are never mixed. Scan it anew: glitchprober scan {source.name}"
+            )
+    return (
+        yield from model_for(source, settings.model_copy(update={"dtype": manifest.dtype}), job)
+    )
+
+
+def release(job: Job) -> None:
+    """Lets go of the model, and gives its memory back once no job uses it."""
+    if job.held:
+        job.held.clear()
+        gc.collect()
+        torch.cuda.empty_cache()

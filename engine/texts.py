@@ -1,0 +1,69 @@
+"""Real text for holding a repair to the model's behaviour, and other real text for scoring it.
+
+Every Python installation has both kinds: the standard library's source is the code, and the
+language reference that `help()` shows is the prose.
+"""
+
+import sysconfig
+import zlib
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Literal
+
+from engine.errors import InputError
+
+Purpose = Literal["hold", "score"]
+
+CODE_CHARACTERS = 24_000  # from each module, so that many authors and subjects are in the mix
+PIECE_CHARACTERS = 4_000
+MAX_KEEP_BYTES = 64 << 20
+
+
+def real_texts(purpose: Purpose) -> dict[str, list[str]]:
+    """Pieces of prose and of code. The two purposes share no module and no paragraph."""
+
+    def is_for_purpose(key: str) -> bool:
+        return zlib.crc32(key.encode()) % 2 == (purpose == "score")
+
+    paragraphs = dict.fromkeys(
+        " ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n")
+    )
+    prose = "\n\n".join(p for p in paragraphs if len(p) > 150 and is_for_purpose(p))
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    code = (m.read_text("utf-8", "replace") for m in modules if is_for_purpose(m.name))
+    return {
+        "prose": pieces(prose),
+        "code": [piece for text in code for piece in pieces(text[-CODE_CHARACTERS:])],
+    }
+
+
+def read_keep_files(paths: list[Path]) -> list[str]:
+    """The user's own text, on which the model must behave as before."""
+    texts, size = [], 0
+    for path in paths:
+        try:
+            with path.open(encoding="utf-8-sig") as file:  # not by size: it may be a pipe
+                text = file.read(MAX_KEEP_BYTES - size + 1)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        if (size := size + len(text)) > MAX_KEEP_BYTES:
+            raise InputError("--keep takes up to 64 MiB of text. Give a sample of it.")
+        if "\0" in text or not text.strip():
+            raise InputError(f"{path} is empty, or is not UTF-8 text.")
+        texts += pieces(text)
+    return texts
+
+
+def pieces(text: str) -> list[str]:
+    """Cut after a line or a word where there is one, so that a tokenizer can work in parallel."""
+    cut, start = [], 0
+    while start < len(text):
+        end = start + PIECE_CHARACTERS
+        if end < len(text):
+            breaks = (text.rfind(mark, start + PIECE_CHARACTERS // 2, end) for mark in "\n ")
+            end = next((place for place in breaks if place > 0), end)
+        cut.append(text[start:end])
+        start = end
+    return cut

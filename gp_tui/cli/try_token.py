@@ -1,0 +1,69 @@
+from functools import partial
+from itertools import zip_longest
+from typing import Annotated
+
+import typer
+from rich.cells import chop_cells, set_cell_size
+
+from engine.errors import InputError
+from engine.escapes import printable, quoted
+from engine.runs import catalog
+from engine.runs.results import Results
+from engine.settings import EXECUTION_SETTINGS, MethodName, Settings
+from engine.trial import Question, Side, Trial
+from gp_tui.cli.driving import exit_code, watch
+from gp_tui.cli.options import Json, RunArgument, with_settings
+from gp_tui.cli.output import print_json
+from gp_tui.trial import trial_lines
+
+COLUMN = 38
+
+
+@with_settings(Settings, EXECUTION_SETTINGS)
+def try_token(
+    run: RunArgument,
+    typed: dict[str, object],
+    text: Annotated[
+        str | None, typer.Argument(metavar="[TEXT]", help="A token, or a whole sentence.")
+    ] = None,
+    token: Annotated[int | None, typer.Option("--id", metavar="N", help="A token's id.")] = None,
+    method: Annotated[MethodName, typer.Option(help="The repair to apply.")] = "embedding",
+    probe: Annotated[str | None, typer.Option(help="Default: the scan's probe.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEMPLATE", help="Your own prompt, with {token} in it.")
+    ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put --prompt in the chat template.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the original and the fixed reply side by side, repairing on the spot if need be."""
+    from engine import jobs
+
+    if (text is None) == (token is None):
+        raise InputError("Give either a text or --id.")
+    if text is not None and text != text.encode(errors="replace").decode():
+        raise InputError("The text is not valid UTF-8.")
+    results = Results(catalog.find_run(run))
+    question = Question(text=text, id=token, method=method, probe=probe, prompt=prompt, chat=chat)
+    progress = watch(partial(jobs.ask, results, question, typed))
+    if progress.state != "finished" or not (trial := progress.trial):
+        raise typer.Exit(exit_code(progress))
+    if as_json:
+        print_json(
+            {"id": trial.ids[0] if len(trial.ids) == 1 else None} | trial.model_dump(mode="json")
+        )
+    else:
+        typer.echo("\n".join([*trial_lines(trial, results), "", *_columns(trial, method)]))
+
+
+def _columns(trial: Trial, method: str) -> list[str]:
+    def column(title: str, side: Side) -> list[str]:
+        heading = printable(f"{title}: {'pass' if side.passed else 'FAIL'}")
+        return [heading, *chop_cells(quoted(side.reply), COLUMN)]
+
+    sides = (
+        column(f"original, {trial.probe}", trial.original),
+        column(f"fixed, {method}", trial.fixed),
+    )
+    return [f"{set_cell_size(a, COLUMN)} | {b}" for a, b in zip_longest(*sides, fillvalue="")]

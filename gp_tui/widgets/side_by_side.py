@@ -1,0 +1,35 @@
+"""The console's answer: what the text is made of, and two replies with their differences marked."""
+
+from difflib import SequenceMatcher
+
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+from textual.content import Content
+
+from engine.escapes import visible
+from engine.trial import Side, Trial
+from gp_tui.widgets.lines import Lines, mark
+
+
+class SideBySide(Horizontal):
+    def compose(self) -> ComposeResult:
+        yield Lines("original", "Original")
+        yield Lines("fixed", "Fixed")
+
+    def show(self, trial: Trial | None) -> None:
+        sides = (trial.original, trial.fixed) if trial else (Side(), Side())
+        for box, (side, other) in zip(self.query(Lines), (sides, sides[::-1]), strict=True):
+            verdict = Content() if side.passed is None else mark(side.passed)
+            box.set([verdict, _marked(side.reply, other)])
+
+
+def _marked(reply: str, other: Side) -> Content:
+    if other.passed is None:
+        return Content(visible(reply))
+    changes = SequenceMatcher(a=reply, b=other.reply, autojunk=False).get_opcodes()
+    return Content.assemble(
+        *(
+            (visible(reply[start:end]), "" if change == "equal" else "bold underline $text-accent")
+            for change, start, end, _, _ in changes
+        )
+    )

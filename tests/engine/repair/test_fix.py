@@ -1,0 +1,197 @@
+import itertools
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from engine.repair import embedding
+from engine.runs.folder import Run
+from engine.texts import pieces, real_texts
+from profiles.lessons import load_lessons
+from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, load_probe
+from tests.helpers import GPT2, fail_at_write, scan_into
+from tests.reference import Reference
+
+# rawdownload, " TheNitrome", " externalToEVA", and a closing bracket that is common in code.
+UNDERTRAINED, COMMON = [30898, 42090, 30212], 4008
+
+
+@pytest.fixture(autouse=True)
+def small_scorecard(monkeypatch):
+    monkeypatch.setattr("engine.repair.losses.WINDOWS", 2)
+    monkeypatch.setattr("engine.repair.scorecard.NORMAL_TOKENS", 8)
+
+
+@pytest.fixture(scope="module")
+def _gpt2_run(tmp_path_factory):
+    ids = ",".join(map(str, [*UNDERTRAINED, COMMON, "1000-1039"]))
+    return scan_into(tmp_path_factory.mktemp("gpt2"), GPT2, "--ids", ids, "--device", "cpu")
+
+
+@pytest.fixture
+def gpt2_run(_gpt2_run, home):
+    return shutil.copytree(_gpt2_run, home / "runs" / _gpt2_run.name)
+
+
+def test_a_saved_tied_model_repeats_the_tokens_and_is_otherwise_the_same(cli, gpt2_run, tmp_path):
+    card = cli.json("fix", gpt2_run, "--tokens", "undertrained", "--save", tmp_path / "fixed")
+    original, saved = Reference(GPT2), Reference(tmp_path / "fixed")
+    assert len(card["patched"]) >= 2 and set(card["patched"]) <= set(UNDERTRAINED)
+    assert saved.model.config.tie_word_embeddings is False
+    text = torch.tensor([original.tokenizer.encode("The quick brown fox (as ever) jumps.")])
+    assert torch.equal(saved.model(text).logits, original.model(text).logits)
+
+    for probe, rates in zip([card["probe"], *card["confirmation"]], card["held_out"], strict=True):
+        failed = saved.failed(probe, card["patched"])
+        assert (rates["before"], rates["after"]) == (0, failed.count(False) / len(failed))
+    assert sum(rates["after"] for rates in card["held_out"]) / len(card["held_out"]) >= 0.75
+
+    trial = cli.json("try", gpt2_run, "--id", card["patched"][0])
+    for side, reference in (("original", original), ("fixed", saved)):
+        [reply] = reference.replies(card["probe"], card["patched"][:1])
+        assert trial[side]["reply"].startswith(reply)
+
+
+def test_a_split_tokenizer_spells_the_tokens_and_keeps_all_others(cli, tmp_path):
+    run = cli.json("scan", GPT2, "--ids", "30898,42090,42089,42066,188,1000-1009")["run"]
+    card = cli.json("fix", run, "--method", "split", "--save", tmp_path / "split")
+    reasons = {entry["id"]: entry["reason"] for entry in card["left_alone"]}
+    assert "single byte" in reasons[188]
+    assert "merged from it" in reasons[30898]  # rawdownloadcloneembedreportprint stays
+    assert card["patched"] == [42066, 42090] or card["patched"] == [42066, 42089, 42090]
+    before, after = map(AutoTokenizer.from_pretrained, (GPT2, tmp_path / "split"))
+    assert not set(after.encode("Ask TheNitrome.")) & set(card["patched"])
+    assert after.decode(after.encode("Ask TheNitrome.")) == "Ask TheNitrome."
+    prose = real_texts("score")["prose"][0]
+    assert after.encode(prose) == before.encode(prose)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "split").config.tie_word_embeddings
+
+
+def test_a_sentence_is_tokenized_and_near_entries_are_offered(cli, gpt2_run):
+    out = cli("try", gpt2_run, "solidgoldmagikarp").out
+    assert 'tokens: "solid"' in out and 'Nearest entries: " SolidGoldMagikarp"' in out
+    trial = cli.json("try", gpt2_run, "Ask TheNitrome now", "--method", "split")
+    assert (trial["id"], 42090 in trial["ids"], trial["patched"]) == (None, True, [42090])
+    assert (
+        '" TheNitrome"[glitch]' in cli("try", gpt2_run, "Ask TheNitrome", "--method", "split").out
+    )
+
+
+def test_a_healthy_token_is_left_alone(cli, finished_run):
+    trial = cli.json("try", finished_run, " people")
+    assert (trial["text"], trial["patched"]) == (" people", [])
+    assert trial["original"] == trial["fixed"]
+    assert trial["fixed"]["passed"] is True
+    assert not (finished_run / "fixes").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((), "either a text or --id"),
+        (("--id", "99999"), "no id 99999"),
+        (("a", "--prompt", "no slot"), "{token} exactly once"),
+        (("a", "--probe", "nope"), "no probe"),
+        (("q " * 400,), "between 1 and 256"),
+    ],
+)
+def test_a_bad_question_gets_one_message(cli, finished_run, arguments, cause):
+    assert cause in cli.refusal("try", finished_run, *arguments)
+
+
+def test_saving_is_refused_before_any_work(cli, copier, finished_run, tmp_path):
+    (tmp_path / "notes").mkdir()
+    (tmp_path / "notes" / "mine.txt").write_text("mine")
+    for options, cause in [
+        (("--save", copier.folder), "source model"),
+        (("--save", tmp_path / "notes"), "holds something else"),
+        (("--save", tmp_path / "notes" / "mine.txt" / "below"), "Cannot create"),
+        (("--save", tmp_path / "new", "--method", "rule"), "hooks"),
+        (("--keep", tmp_path / "missing.txt"), "Cannot read"),
+        (("--ids", "70"), "no glitch tokens"),
+    ]:
+        assert cause in cli.refusal("fix", finished_run, *options)
+    assert not (finished_run / "fixes").exists()
+    assert cli.json("runs")[0]["state"] == "finished"
+
+
+def test_a_failed_save_leaves_nothing_and_resume_completes_it(
+    cli, finished_run, tmp_path, monkeypatch
+):
+    def full_disk(*_):
+        raise OSError(28, os.strerror(28))
+
+    (tmp_path / "out").mkdir()
+    command = ("fix", finished_run, "--save", tmp_path / "out" / "fixed")
+    with monkeypatch.context() as patch:
+        patch.setattr("engine.repair.saving._write_note", full_disk)
+        assert cli(*command).code == 3
+    assert not any((tmp_path / "out").iterdir())
+    card = cli.json("resume")
+    note = json.loads((tmp_path / "out" / "fixed" / "glitchprober.json").read_text())
+    assert note["patched"] == card["patched"] == cli.json(*command)["patched"]
+
+
+def test_a_saved_model_keeps_its_dtype_and_generation_config(cli, own_copier, tmp_path):
+    AutoModelForCausalLM.from_pretrained(own_copier, dtype=torch.bfloat16).save_pretrained(
+        own_copier
+    )
+    (own_copier / "generation_config.json").write_text('{"temperature": 0.3, "eos_token_id": 0}')
+    card = cli.json("fix", cli.json("scan", own_copier)["run"], "--save", tmp_path / "fixed")
+    for name in ("generation_config.json", "chat_template.jinja", "tokenizer.json"):
+        assert (tmp_path / "fixed" / name).read_bytes() == (own_copier / name).read_bytes()
+    old, new = (
+        load_file(folder / "model.safetensors") for folder in (own_copier, tmp_path / "fixed")
+    )
+    assert {tensor.dtype for tensor in new.values()} == {torch.bfloat16}
+    changed = (old.pop(name := "model.embed_tokens.weight") != new.pop(name)).any(1)
+    assert changed.nonzero()[:, 0].tolist() == card["patched"]
+    assert all(torch.equal(old[name], new[name]) for name in old)
+
+
+def test_a_break_at_any_checkpoint_of_a_fix_resumes_to_the_same_scorecard(
+    cli, finished_run, monkeypatch
+):
+    monkeypatch.setattr("engine.repair.fixing.MAX_BLOCK", 4)
+    for recipe in ("FREE", "BOLD", "HELD"):
+        monkeypatch.setattr(embedding, recipe, replace(getattr(embedding, recipe), steps=30))
+    fields = ("patched", "left_alone", "held_out", "harm")
+    unbroken = cli.json("fix", finished_run)
+    for number in itertools.count(1):
+        shutil.rmtree(finished_run / "fixes")
+        with monkeypatch.context() as patch:
+            fail_at_write(patch, number)
+            if cli("fix", finished_run).code == 0:
+                break
+        assert cli.json("runs")[0]["state"] == "failed"
+        resumed = cli.json("resume", finished_run)
+        assert [resumed[key] for key in fields] == [unbroken[key] for key in fields]
+    assert number > 2
+    assert not Run(Path(unbroken["run"])).pending_fix.exists()
+
+
+def test_no_probe_is_trained_on_and_no_scored_text_is_held_to():
+    def surroundings(spec):
+        before, after = spec.template.split(SLOT)
+        return before[-1:], after + spec.prefill
+
+    lessons = load_lessons()
+    taught = {surroundings(spec) for spec in lessons.training_prompts() + lessons.check_prompts()}
+    assert not taught & {
+        surroundings(load_probe(name)) for name in MAIN_PROBES + CONFIRMATION_PROBES
+    }
+    held, scored = real_texts("hold"), real_texts("score")
+    for kind in ("prose", "code"):
+        assert len(scored[kind]) > 10 and not set(held[kind]) & set(scored[kind])
+
+
+@pytest.mark.parametrize("text", ["word " * 5000, "x" * 9000, "line\n" * 3000])
+def test_cutting_text_loses_none(text):
+    assert "".join(pieces(text)) == text
+    assert max(map(len, pieces(text))) <= 4000

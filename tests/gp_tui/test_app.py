@@ -1,0 +1,215 @@
+import asyncio
+import dataclasses
+import html
+import re
+import time
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+from textual.widgets import Input, OptionList
+
+from engine.detect.pace import Pace
+from engine.runs.folder import Run
+from engine.runs.results import Results
+from gp_tui.app import GlitchProberApp
+from gp_tui.dialogs import Dialog
+from gp_tui.session import Request, Session
+from gp_tui.token_index import TokenIndex
+from gp_tui.widgets.token_table import TokenTable
+from tests import tiny
+
+SMALL_BLOCKS = {"block_size": 64, "sample_rate": 0.4, "components": 8}
+
+
+class Screen:
+    """The app as a user sees it."""
+
+    def __init__(self, app, pilot):
+        self.app, self.pilot, self.press = app, pilot, pilot.press
+
+    def text(self):
+        strips = self.app.screen._compositor.render_strips()
+        return "\n".join(strip.text for strip in strips)
+
+    async def shows(self, *parts):
+        deadline = time.monotonic() + 60
+        while not all(part in self.text() for part in parts):
+            assert time.monotonic() < deadline, self.text()
+            await asyncio.sleep(0.02)
+        await self.pilot.pause()
+        return self.text()
+
+    async def enter(self, selector, text):
+        field = self.app.screen.query_one(selector, Input)
+        field.focus()
+        field.value = text
+        await self.pilot.pause()
+        await self.press("enter")
+
+
+@asynccontextmanager
+async def opened(target="", typed=None, size=(80, 24)):
+    session = Session()
+    app = GlitchProberApp(session, Request(str(target), typed or {}))
+    try:
+        async with app.run_test(size=size) as pilot:
+            yield Screen(app, pilot)
+    finally:
+        session.stop()
+        assert not session.worker or session.worker.wait(60)
+
+
+@pytest.fixture
+def slow_blocks(monkeypatch):
+    """So that a scan of one token a block outlasts the test."""
+    finish = Pace.finish
+    monkeypatch.setattr(Pace, "finish", lambda *arguments: (time.sleep(0.1), finish(*arguments)))
+
+
+async def test_a_scan_from_the_name_field_fills_every_pane(copier):
+    async with opened(typed=SMALL_BLOCKS) as screen:
+        await screen.shows("SmolLM2-135M-Instruct", "Press Enter to scan")
+        await screen.enter("#name", copier.folder)
+        await screen.shows("finished", "undertrained", "FAIL")
+        assert screen.app.query_one(TokenTable).token in copier.untrained
+        await screen.press("1")
+        await screen.shows("shared-head path", "echo 100%", "float32")
+        await screen.press("2")
+        await screen.shows("✓ Screening", "8 glitch", "pass")
+        await screen.press("3")
+        text = await screen.shows("true (outside sample)", "Confusion matrix", "8 components")
+        assert re.search(r"the paper's( +[\d.]+%){6}", text)
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 60)])
+async def test_every_pane_explains_itself_while_it_is_empty(size):
+    hints = ("A scan asks", "A scan first", "Recall is", "fragile:", "Open a run", "A fix gives")
+    async with opened(size=size) as screen:
+        for key, hint in enumerate(hints, start=1):
+            await screen.press("escape", str(key))
+            await screen.shows(hint, "No run is open")
+
+
+async def test_search_filter_sort_and_details(copier, finished_run):
+    async with opened(finished_run) as screen:
+        await screen.shows("finished", "undertrained")
+        table = screen.app.query_one(TokenTable)
+        await screen.press("f", "f")
+        await screen.shows("8 tokens")
+        await screen.press("s", "end")
+        assert (table.ids.tolist(), table.token) == (copier.untrained, copier.untrained[-1])
+        await screen.press("/", *"inst", "enter")
+        await screen.shows("1 tokens", '"[/INST]"', "copy   FAIL")
+        await screen.press("d")
+        await screen.shows("Probe echo", "[Pixie]:[Pixie]", "[[/INST]]:[", "Reply:")
+
+
+async def test_token_text_never_reaches_the_screen_as_a_control_sequence(finished_run):
+    async with opened(finished_run) as screen:
+        text = await screen.shows(r'"\x1b[2J"', r'"\u202eabc"', '"[/INST]"', '"<script>"')
+        for _ in tiny.UNTRAINED:
+            await screen.press("down")
+            text += screen.text() + html.unescape(screen.app.export_screenshot())
+        assert not {"\x1b", "\u202e"} & set(text)
+
+
+@pytest.mark.parametrize(
+    ("target", "typed", "cause"),
+    [
+        ("/no/such/[/model]", {}, "neither a folder"),
+        ("BERT", {}, "not a causal language model"),
+        ("COPIER", {"probe": "[/nope].toml"}, "no probe or file '[/nope].toml'"),
+        ("COPIER", {"ids": "999999"}, "has only 0 to"),
+        ("COPIER", {"probe": "paper-literal"}, "control check failed"),
+    ],
+)
+async def test_bad_input_opens_a_dialog_and_leaves_the_app_usable(
+    copier, finished_run, tmp_path, target, typed, cause
+):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    target = {"COPIER": copier.folder, "BERT": tmp_path}.get(target, target)
+    async with opened(target, typed) as screen:
+        await screen.shows("Error", "OK")
+        assert cause in screen.app.screen.message
+        await screen.press("enter")
+        await screen.shows("copier  finished")
+        screen.app.query_one("#runs", OptionList).focus()
+        await screen.press("enter")
+        await screen.shows("undertrained")
+
+
+async def test_the_settings_form_checks_values_and_passes_them_on(copier):
+    async with opened() as screen:
+        await screen.press("s")
+        await screen.enter("#sample_rate", "7")
+        await screen.shows("Bad --sample-rate '7'")
+        await screen.press("enter")
+        screen.app.screen.query_one("#ids", Input).value = "70-72"
+        await screen.enter("#sample_rate", "0.5")
+        await screen.shows("--ids=70-72 --sample-rate=0.5")
+        await screen.enter("#name", copier.folder)
+        await screen.shows("finished · 3 normal")
+
+
+async def test_a_crash_in_the_engine_opens_a_dialog_and_the_run_continues(
+    copier, home, monkeypatch
+):
+    async with opened() as screen:
+        with monkeypatch.context() as patch:
+            patch.setattr("engine.detect.classifier.Classifier.start", lambda self: 1 / 0)
+            await screen.enter("#name", copier.folder)
+            await screen.shows("ZeroDivisionError")
+        assert "Traceback" in next(home.glob("runs/*/log.txt")).read_text()
+        await screen.press("enter")
+        await screen.shows("failed (p continues)")
+        await screen.press("p")
+        await screen.shows("finished")
+
+
+async def test_pause_continue_and_the_question_on_quitting(copier, slow_blocks):
+    async with opened(copier.folder, {"block_size": 1}) as screen:
+        await screen.shows("undertrained")
+        await screen.press("q")
+        assert isinstance(screen.app.screen, Dialog)
+        await screen.shows("Keep it running", "Stop it")
+        await screen.press("escape", "p")
+        await screen.shows("interrupted (p continues)")
+        done = screen.app.view.results.tested.sum()
+        await screen.press("p")
+        await screen.shows("Pause")
+        while screen.app.view.results is None or screen.app.view.results.tested.sum() <= done:
+            await asyncio.sleep(0.05)
+            assert screen.app.view.is_running
+
+
+async def test_the_console_repairs_on_the_spot_while_a_scan_runs(copier, slow_blocks):
+    async with opened(copier.folder, {"block_size": 1}) as screen:
+        await screen.shows("undertrained")
+        await screen.press("enter")
+        await screen.shows("Original", "FAIL", "under-trained")
+        assert screen.app.view.is_running
+        await screen.enter("#entry", " people")
+        await screen.shows('" people"', "pass")
+        await screen.press("up")
+        assert screen.app.query_one("#entry", Input).value.startswith("#")
+
+
+async def test_the_repair_pane_shows_the_scorecard_and_saves(finished_run, tmp_path):
+    async with opened(finished_run) as screen:
+        await screen.shows("finished", "undertrained")
+        await screen.press("6")
+        await screen.enter("#save", str(tmp_path / "fixed"))
+        await screen.shows("embedding:", "held-out probe", "finished")
+        assert (tmp_path / "fixed" / "model.safetensors").exists()
+
+
+def test_the_index_finds_tokens_among_256000(finished_run):
+    results, rows = Results(Run(finished_run)), 256_000
+    results.vocabulary = dataclasses.replace(
+        results.vocabulary, texts=[f" Word{n}x" for n in range(rows)]
+    )
+    results.verdicts = np.zeros(rows, dtype=np.int8)
+    index = TokenIndex(results)
+    assert index.select("WORD255999X", "all", "by id").tolist() == [255_999]
+    assert index.select("25599", "all", "by text").tolist()[:2] == [25_599, 125_599]
