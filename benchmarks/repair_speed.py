@@ -36,9 +36,7 @@ def main(run, count=32):
     finish(method.prepare(tokens))
     batched = seconds_per_token(method, [tokens])
     alone = seconds_per_token(method, [[token] for token in tokens[:ALONE]])
-    print(
-        f"{batched:.2f} s a token in a batch of {count}, {alone:.2f} s alone: {alone / batched:.1f}×"
-    )
+    print(f"{batched:.2f} s a token batched, {alone:.2f} s alone: {alone / batched:.1f}×")
 
 
 if __name__ == "__main__":

@@ -56,7 +56,8 @@ def resume(run: Run, execution: Typed, job: Job) -> Steps[None]:
     if pending := run.read_record("pending-fix", PendingFix):
         yield from _fix_or_follow(Results(run), pending, settings, job)
     else:
-        run.pending_fix.unlink(missing_ok=True)  # a damaged one; `fix` still finds its blocks
+        if run.pending_fix.exists():  # a damaged one; `fix` still finds its blocks
+            run.pending_fix.unlink()
         yield from _scan_or_follow(run, work, job)
 
 

@@ -45,7 +45,17 @@ def model_of(run: Run, settings: Settings, job: Job) -> Steps[LanguageModel]:
     """The very model that the run was made with, in the run's dtype."""
     manifest = run.manifest
     source = Source(manifest.model, manifest.revision)
-    if source.is_folder and source not in job.held:
+    if source not in job.held:
+        yield from require_unchanged(run)
+    return (
+        yield from model_for(source, settings.model_copy(update={"dtype": manifest.dtype}), job)
+    )
+
+
+def require_unchanged(run: Run) -> Steps[None]:
+    """A Hugging Face revision cannot change. A folder can."""
+    source = Source(run.manifest.model, run.manifest.revision)
+    if source.is_folder:
         if not Path(source.name).is_dir():
             raise InputError(f"Run {run.name} needs its model at {source.name}. Put it back there.")
         if (yield from resolve(source.name)) != source:
@@ -53,9 +63,6 @@ def model_of(run: Run, settings: Settings, job: Job) -> Steps[LanguageModel]:
                 f"{source.name} has changed since run {run.name} began, and results of two models "
                 f"are never mixed. Scan it anew: glitchprober scan {source.name}"
             )
-    return (
-        yield from model_for(source, settings.model_copy(update={"dtype": manifest.dtype}), job)
-    )
 
 
 def release(job: Job) -> None:

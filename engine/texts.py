@@ -42,7 +42,9 @@ def read_keep_files(paths: list[Path]) -> list[str]:
     texts, size = [], 0
     for path in paths:
         try:
-            with path.open(encoding="utf-8-sig") as file:  # not by size: it may be a pipe
+            with path.expanduser().open(
+                encoding="utf-8-sig"
+            ) as file:  # not by size: it may be a pipe
                 text = file.read(MAX_KEEP_BYTES - size + 1)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error

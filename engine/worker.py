@@ -136,13 +136,15 @@ class Worker:
             ending = {"state": "interrupted"}
         except (InputError, ProfileError) as error:
             ending |= {"error": str(error), "bad_input": True}
-        except Exception as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # a panic in a Rust library is no Exception
             ending |= {"error": self._explain(error)}
         finally:
             self._job.close(ending)
             self._ended.set()
 
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: BaseException) -> str:
         if isinstance(error, JobError):
             return str(error)
         if isinstance(error, OSError) and error.strerror:

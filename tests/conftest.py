@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
-from gp_tui.cli import main
+from gp_tui.cli import execute
 from tests import tiny
 from tests.helpers import SMALL_BLOCKS, scan_into
 
@@ -70,7 +70,7 @@ class Cli:
     def __call__(self, *arguments):
         self._capture.readouterr()
         with pytest.raises(SystemExit) as ending:
-            main(list(map(str, arguments)))
+            execute(list(map(str, arguments)))
         out, err = self._capture.readouterr()
         return SimpleNamespace(code=ending.value.code, out=out, err=err)
 

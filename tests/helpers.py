@@ -6,19 +6,21 @@ import time
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from engine.model.loading import fetch_model
 from engine.model.source import resolve
 from engine.progress import Reporter
 from engine.runs.folder import Run
 from engine.settings import Settings
-from gp_tui.cli import main
+from gp_tui.cli import execute
 
 SMOL, GPT2, PYTHIA = REAL_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "openai-community/gpt2",
     "EleutherAI/pythia-160m",
 )
+EMBEDDINGS = "model.embed_tokens.weight"
 COMMAND = str(Path(sys.executable).with_name("glitchprober"))
 # Many blocks in every stage, and a sample with enough failures for a classifier.
 SMALL_BLOCKS = ("--block-size", "64", "--sample-rate", "0.4", "--components", "8")
@@ -54,7 +56,7 @@ def scan_into(home, *arguments):
     """The folder of a run that several tests share."""
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
         patch.setenv("GLITCHPROBER_HOME", str(home))
-        main(["scan", *arguments])
+        execute(["scan", *arguments])
     assert ending.value.code == 0
     return next((home / "runs").iterdir())
 
@@ -69,3 +71,9 @@ def fail_at_write(monkeypatch, number):
         write(self, name, **arrays)
 
     monkeypatch.setattr(Run, "write", faulty)
+
+
+def change_weights(folder, change):
+    weights = load_file(folder / "model.safetensors")
+    change(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})

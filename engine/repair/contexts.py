@@ -14,7 +14,7 @@ from engine.model.tokens import encode
 from engine.repair.patch import leading_rows
 from engine.runs.folder import Arrays
 from engine.steps import Steps
-from engine.vocabulary import Ids
+from engine.vocabulary import Flags, Ids
 
 BEFORE, AFTER = 10, 3  # tokens of a context on each side
 PART = 128  # contexts whose logits are held at once
@@ -42,10 +42,23 @@ class Stream:
         return self.ids.take(places[:, None] + np.arange(-before, after + 1), mode="wrap")
 
 
-def divide(contexts: Ids) -> tuple[Ids, Ids]:
-    """Three quarters to train on and one to check, in runs so that each text is in both."""
-    is_check = np.arange(len(contexts)) % 12 >= 9
-    return contexts[~is_check], contexts[is_check]
+@dataclass(frozen=True)
+class Contexts:
+    ids: Ids  # [contexts, BEFORE + 1 + AFTER]
+    is_real: Flags  # the token was there, so what follows it is what really follows
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @staticmethod
+    def pool(parts: list["Contexts"], for_check: bool) -> "Contexts":
+        """Of each part, the three quarters to train on or the quarter to check. They are taken
+        in runs, so that each text is in both."""
+        chosen = (np.arange(len(parts[0])) % 12 >= 9) == for_check
+        return Contexts(
+            np.concatenate([part.ids[chosen] for part in parts]),
+            np.concatenate([part.is_real[chosen] for part in parts]),
+        )
 
 
 @dataclass(frozen=True)
@@ -59,8 +72,8 @@ class Library:
         shares = [len(text.places(token)) / max(len(text.ids), 20_000) for text in self.real]
         return max([*shares, float(self.written["share"][token]) if self.written else 0])
 
-    def contexts(self, token: int, count: int, invent: bool) -> Ids:
-        """[count or 0, length]. Real occurrences from each text in turn; with
+    def contexts(self, token: int, count: int, invent: bool) -> Contexts:
+        """That many, or none. Real occurrences from each text in turn; with
         `invent`, also the places in the model's writing where the token is likeliest."""
         random, sources = np.random.default_rng(token), []
         for text in self.real:
@@ -74,23 +87,27 @@ class Library:
         order = np.resize(np.argsort(ranks, kind="stable"), count if len(ranks) else 0)
         found: Ids = np.concatenate(sources)[order]
         found[:, BEFORE] = token
-        return found
+        return Contexts(found, order < sum(map(len, sources[: len(self.real)])))
 
 
 class Anchors:
     """Contexts whose start has been through the model, with its original predictions."""
 
-    def __init__(self, model: LanguageModel, rows: Rows, ids: Tensor) -> None:
+    def __init__(self, model: LanguageModel, rows: Rows, ids: Tensor, is_real: Tensor) -> None:
+        self.is_real = is_real
         self._model, self._rows = model, rows
         self._ids, self._next = ids[:, :-1], ids[:, 1:, None]
         self._top = self._top_ids = self._real = torch.empty(0)
 
     @classmethod
-    def of(cls, model: LanguageModel, head: Head, contexts: Ids, positions: int) -> Steps[Self]:
-        ids = torch.from_numpy(contexts).to(model.device)
+    def of(
+        cls, model: LanguageModel, head: Head, contexts: Contexts, positions: int
+    ) -> Steps[Self]:
+        ids = torch.from_numpy(contexts.ids).to(model.device)
+        is_real = torch.from_numpy(contexts.is_real).to(model.device)
         rows = head.start(len(ids))
         rows.advance(ids[:, :BEFORE])
-        anchors, parts = cls(model, rows, ids[:, BEFORE : BEFORE + positions + 1]), []
+        anchors, parts = cls(model, rows, ids[:, BEFORE : BEFORE + positions + 1], is_real), []
         for part in torch.arange(len(ids)).split(PART):
             yield
             with torch.no_grad():
@@ -100,18 +117,15 @@ class Anchors:
         anchors._top, anchors._top_ids, anchors._real = map(torch.cat, zip(*parts, strict=True))
         return anchors
 
-    def divergence(self, picks: list[int], rows: Tensor) -> Tensor:
-        """[picks, positions]: KL from the original, in nats, with `rows` for the tokens."""
+    def harm(self, picks: list[int], rows: Tensor) -> tuple[Tensor, Tensor]:
+        """With `rows` for the tokens, in nats, each [picks, positions]: the KL from the original,
+        and the rise in loss on the context's own next tokens."""
         with leading_rows(self._model, rows):
-            new = self._logprobs(picks).gather(-1, self._top_ids[picks])
-        old = self._top[picks]
+            logprobs = self._logprobs(picks)
+        old, new = self._top[picks], logprobs.gather(-1, self._top_ids[picks])
         old_rest, new_rest = ((1 - x.exp().sum(-1)).clamp(min=1e-6) for x in (old, new))
-        return (old.exp() * (old - new)).sum(-1) + old_rest * (old_rest / new_rest).log()
-
-    def rise(self, picks: list[int], rows: Tensor) -> Tensor:
-        """[picks, positions]: how much the loss on the context's own next tokens grows."""
-        with leading_rows(self._model, rows):
-            return (self._real[picks] - self._logprobs(picks).gather(-1, self._next[picks]))[..., 0]
+        divergence = (old.exp() * (old - new)).sum(-1) + old_rest * (old_rest / new_rest).log()
+        return divergence, (self._real[picks] - logprobs.gather(-1, self._next[picks]))[..., 0]
 
     def measure(
         self, tokens: list[int], each: int, rows: Tensor, by_divergence: bool
@@ -121,8 +135,10 @@ class Anchors:
         rows = rows.repeat_interleave(each, 0)
         for start in range(0, len(picks), PART):
             with torch.no_grad():
-                harm = self.divergence if by_divergence else self.rise
-                found.append(harm(picks[start : start + PART], rows[start : start + PART]))
+                divergence, rise = self.harm(
+                    picks[start : start + PART], rows[start : start + PART]
+                )
+            found.append(divergence if by_divergence else rise)
             yield
         return torch.cat(found).view(len(tokens), each, -1).mean(1)
 

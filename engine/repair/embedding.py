@@ -1,5 +1,6 @@
 """The embedding repair: a new input row for each token. Text without them is untouched."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,14 +13,13 @@ from torch import Tensor
 from engine.detect.prompts import compile_probe
 from engine.model.loading import LanguageModel
 from engine.probe import Probe
-from engine.repair.contexts import AFTER, Anchors, divide
-from engine.repair.method import CHECK_CONTEXTS, TOKEN_COST_LIMIT, Method, harm_reason
+from engine.repair.contexts import AFTER, Anchors, Contexts
+from engine.repair.method import CHECK_CONTEXTS, COMMON, TOKEN_COST_LIMIT, Method, harm_reason
 from engine.repair.patch import Patch, changed_embeddings
 from engine.repair.spelling import Speller
 from engine.repair.training import Hold, Lesson, Recipe, Training
 from engine.runs.fixes import Repair
 from engine.steps import Steps
-from engine.vocabulary import Ids
 from profiles.lessons import load_lessons
 
 # Small steps, held to the token's behaviour in its contexts.
@@ -103,7 +103,7 @@ class EmbeddingMethod(Method):
             attempts = {token: attempts[token] for token in turn if repairs[token].reason}
         return [repairs[token] for token in block]
 
-    def _attempts(self, token: int, contexts: Ids) -> Iterator[Attempt]:
+    def _attempts(self, token: int, contexts: Contexts) -> Iterator[Attempt]:
         vocabulary = self.workshop.vocabulary
         if vocabulary.looks_untrained[token]:
             spelling = self._speller.spell(token)
@@ -118,15 +118,12 @@ class EmbeddingMethod(Method):
             yield Attempt(HELD, [token])
 
     def _learn(
-        self, answers: dict[int, list[int]], recipe: Recipe, contexts: dict[int, Ids]
+        self, answers: dict[int, list[int]], recipe: Recipe, contexts: dict[int, Contexts]
     ) -> Steps[Tensor]:
         hold = None
         if recipe is HELD:
-            held = np.concatenate([divide(contexts[token])[0] for token in answers])
-            aims = [
-                min(AIM, 0.3 * TOKEN_COST_LIMIT / max(self._library.share(t), 1e-9))
-                for t in answers
-            ]
+            held = Contexts.pool([contexts[token] for token in answers], for_check=False)
+            aims = [_aim(self._library.share(token)) for token in answers]
             anchors = yield from Anchors.of(self.model, self.workshop.text_head, held, positions=1)
             written = self._library.written
             whitening = torch.from_numpy(written["whitening"]) if written else None
@@ -138,7 +135,7 @@ class EmbeddingMethod(Method):
         self,
         answers: dict[int, list[int]],
         learned: Tensor,
-        contexts: dict[int, Ids],
+        contexts: dict[int, Contexts],
         is_held: bool,
     ) -> Steps[list[Repair]]:
         """On contexts that training did not use. A trained token's predictions must stay as they
@@ -147,7 +144,7 @@ class EmbeddingMethod(Method):
         original = self._rows(ids)
         met = [token for token in ids if len(contexts[token])]
         if met:
-            kept_back = np.concatenate([divide(contexts[token])[1] for token in met])
+            kept_back = Contexts.pool([contexts[token] for token in met], for_check=True)
             anchors = yield from Anchors.of(self.model, self.workshop.text_head, kept_back, AFTER)
         repairs: dict[int, Repair] = {}
         todo = ids
@@ -202,3 +199,9 @@ class EmbeddingMethod(Method):
     @cached_property
     def _speller(self) -> Speller:
         return Speller(self.workshop.results, self.workshop.encode)
+
+
+def _aim(share: float) -> float:
+    """Frequent tokens make up most of what follows a patch in real text, so they may move least."""
+    share = max(share, COMMON)
+    return min(AIM * math.sqrt(COMMON / share), 0.3 * TOKEN_COST_LIMIT / share)

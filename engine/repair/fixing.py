@@ -13,7 +13,7 @@ from engine.repair.method import Method
 from engine.repair.scorecard import score
 from engine.repair.split import SplitMethod
 from engine.repair.workshop import Workshop
-from engine.residence import model_of
+from engine.residence import model_of, require_unchanged
 from engine.runs.fixes import Fix, FixPlan, Repair
 from engine.runs.results import Results
 from engine.settings import MethodName, Settings
@@ -54,6 +54,7 @@ def run_fix(
     if folder:
         job.stage("save")
         yield
+        yield from require_unchanged(results.run)
         saving.save(patch, fix, scorecard, folder, execution.trust_remote_code)
         job.stage("save", 1, 1)
 

@@ -125,9 +125,9 @@ class SplitMethod(Method):
 
     @torch.no_grad()
     def _measure(self, token: int, pieces: list[int]) -> tuple[float, float]:
-        """KL right after the pieces, and how much less likely they are than the token."""
+        """Harm right after the pieces, and how much less likely they are than the token."""
         invent = not self.workshop.vocabulary.looks_untrained[token]
-        found = self._library.contexts(token, CHECK_CONTEXTS, invent)
+        found = self._library.contexts(token, CHECK_CONTEXTS, invent).ids
         if not len(found):
             return 0, 0
         before = torch.tensor(found[:, :BEFORE], device=self.model.device)
@@ -139,7 +139,11 @@ class SplitMethod(Method):
             logprobs.append(logits.log_softmax(-1, dtype=torch.float32))
             totals.append(logprobs[-1][:, :-1].gather(-1, ids[:, 1:, None]).sum() / len(found))
         old, new = (each[:, -1] for each in logprobs)
-        return float((old.exp() * (old - new)).sum(-1).mean()), float(totals[0] - totals[1])
+        if invent:
+            moved = (old.exp() * (old - new)).sum(-1)
+        else:  # an untrained token's predictions were noise: the real text decides
+            moved = (old - new).gather(1, before.new_tensor(found[:, BEFORE + 1, None]))
+        return float(moved.mean()), float(totals[0] - totals[1])
 
     @cached_property
     def _merges(self) -> Merges:

@@ -44,6 +44,7 @@ MOMENTUM, AVERAGING = 0.7, 0.75
 SURE = 0.4  # loss under which a lesson counts as passed: two chances in three
 CONTEXTS_PER_STEP = 2
 FIRST_WEIGHT = 10.0  # of the KL against the lesson's loss
+REAL_TEXT_WEIGHT = 0.1
 MAX_STRETCH = 30.0
 
 
@@ -101,8 +102,8 @@ class Training:
                 loss = self._copy_loss(lesson, [tasks[n] for n in chosen], rows, stretch[active])
                 [gradient] = torch.autograd.grad(loss.sum(), rows)
                 if hold:
-                    moved = _divergence(hold, chosen, rows, step)
-                    gradient = gradient + torch.autograd.grad(weight[active] @ moved, rows)[0]
+                    moved, penalty = _harm(hold, chosen, rows, step)
+                    gradient = gradient + torch.autograd.grad(weight[active] @ penalty, rows)[0]
                     drift[active] = drift[active].lerp(moved.detach(), 0.3)
                     weight[active] *= (drift[active] / aims[active]).clamp(0.5, 2) ** 0.3
             adam.step(active, gradient, recipe.rate * self._norm * (1 - 0.7 * step / recipe.steps))
@@ -144,9 +145,11 @@ class Training:
         return (0.5 * usual / distances.clamp(min=1e-9)).clamp(1, MAX_STRETCH)
 
 
-def _divergence(hold: Hold, chosen: list[int], rows: Tensor, step: int) -> Tensor:
-    """[chosen]: mean KL in this step's contexts."""
+def _harm(hold: Hold, chosen: list[int], rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
+    """Each [chosen], in this step's contexts: the mean KL, and the penalty to descend."""
     turns = range(step * CONTEXTS_PER_STEP, (step + 1) * CONTEXTS_PER_STEP)
     picks = [token * hold.each + turn % hold.each for token in chosen for turn in turns]
-    moved = hold.anchors.divergence(picks, rows.repeat_interleave(CONTEXTS_PER_STEP, 0))
-    return moved.view(len(chosen), -1).mean(1)
+    moved, rise = hold.anchors.harm(picks, rows.repeat_interleave(CONTEXTS_PER_STEP, 0))
+    # Where a model predicts a text badly, the loss on it can rise by more than the KL.
+    penalty = moved + REAL_TEXT_WEIGHT * rise * hold.anchors.is_real[picks, None]
+    return moved.view(len(chosen), -1).mean(1), penalty.view(len(chosen), -1).mean(1)

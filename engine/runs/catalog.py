@@ -68,7 +68,7 @@ def named_run(text: str) -> Run | None:
     return next(filter(Run.exists, candidates), None)
 
 
-def find_run(text: str) -> Run:
+def find_run(text: str, running_first: bool = False) -> Run:
     """By folder, then by name, then by model: its latest whole scan, else its latest run."""
     if run := named_run(text):
         return run
@@ -76,7 +76,14 @@ def find_run(text: str) -> Run:
     runs = [run for run in all_runs()[0] if run.manifest.model in names]
     if not runs:
         raise InputError(f"There is no run of '{text}'. `glitchprober runs` lists them all.")
-    return next((run for run in runs if not overview(run).counts["unchecked"]), runs[0])
+    running = [run for run in runs if running_first and run.is_locked()]
+    return [*running, *filter(_is_whole_scan, runs), *runs][0]
+
+
+def _is_whole_scan(run: Run) -> bool:
+    manifest = run.manifest
+    planned = sum(len(block.ids) for block in manifest.blocks if block.stage != "suspects")
+    return planned + manifest.untestable == manifest.rows and manifest.settings.strategy != "paper"
 
 
 def overview(run: Run) -> Overview:

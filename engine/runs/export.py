@@ -62,8 +62,7 @@ def terminal_safe_json(data: bytes) -> bytes:
 
 
 def write_csv(results: Results, file: BinaryIO) -> None:
-    # Without the byte-order mark, Excel reads a file as Windows-1252.
-    text = io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
+    text = io.TextIOWrapper(file, encoding="utf-8", newline="")
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)  # so that a semicolon splits nothing
     for record in records(results):
         if record["id"] == 0:

@@ -100,6 +100,11 @@ class Run:
             raise JobError(f"{self._file(name)} cannot be read back. Resume to compute it again.")
         return stored
 
+    def blocks_with(self, kind: str) -> set[int]:
+        """The blocks that have a chunk of this kind, whether or not it is sound."""
+        files = (self.path / "chunks").glob(f"{kind}-*.npz")
+        return {int(n) for file in files if (n := file.stem.removeprefix(f"{kind}-")).isdecimal()}
+
     def remove(self, name: str) -> None:
         self._file(name).unlink(missing_ok=True)
 

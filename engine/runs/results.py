@@ -58,14 +58,11 @@ class Results:
         self.state = state_of(self.run, progress, complete)
 
     def refresh_chunks(self) -> None:
-        blocks = range(len(self.manifest.blocks))
-        for block in blocks:
-            if block not in self.labelled:
-                self._take_labels(block)
+        for block in self.run.blocks_with("labels") - self.labelled:
+            self._take_labels(block)
         self.training = self.training or self._read_training()
-        for block in blocks if self.scores else ():
-            if block in self.labelled and block not in self.scored:
-                self._take_scores(block)
+        for block in self.run.blocks_with("scores") - self.scored if self.scores else ():
+            self._take_scores(block)
 
     def _take_labels(self, block: int) -> None:
         if labels := self.run.read(chunk("labels", block)):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 
 import typer
@@ -36,8 +37,20 @@ for name, command in COMMANDS.items():
     cli.command(name)(command)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    arguments = sys.argv[1:] if arguments is None else arguments
+def main() -> None:
+    try:
+        execute(sys.argv[1:])
+    except SystemExit as ending:
+        if "torch" not in sys.modules or not isinstance(ending.code, int):
+            raise
+        # All work is on disk. A thread that is still inside torch would abort a normal exit.
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(ending.code)
+
+
+def execute(arguments: list[str]) -> None:
     if arguments == ["--version"]:
         typer.echo(f"glitchprober {version('glitchprober')}")
         return

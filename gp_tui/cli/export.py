@@ -1,3 +1,4 @@
+import codecs
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -38,6 +39,8 @@ def export(
     is_stream = output.exists() and not output.is_file()  # such as /dev/stdout or a named pipe
     try:
         with output.open("wb") if is_stream else replacing(output.resolve()) as file:
+            if write is WRITERS["csv"]:  # without the mark, Excel reads a file as Windows-1252
+                file.write(codecs.BOM_UTF8)
             write(results, file)
     except OSError as error:
         raise InputError(f"Cannot write {output}: {error.strerror}.") from error

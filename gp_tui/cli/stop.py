@@ -11,7 +11,7 @@ PATIENCE_SECONDS = 60
 
 def stop(run: RunArgument) -> None:
     """Stop a run's job, wherever it was started. Its finished blocks are kept."""
-    found = catalog.find_run(run)
+    found = catalog.find_run(run, running_first=True)
     if not found.is_locked():
         say(f"{found.name} is not running.")
         return

@@ -72,7 +72,7 @@ class VocabularyPane(Pane):
             choices = (str(self.query_one(name, Select).value) for name in ("#filter", "#sort"))
             ids = self._index.select(self.query_one(Input).value, *choices)
         self.query_one(TokenTable).show(self.view.results, ids, keep_place)
-        self.query_one("#count", Lines).set([f"{len(ids):,} tokens"])
+        self.query_one("#count", Lines).set([f"{len(ids):,} shown"])
 
     @on(TokenTable.Moved)
     def _show_token(self) -> None:

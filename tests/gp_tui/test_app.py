@@ -96,11 +96,11 @@ async def test_search_filter_sort_and_details(copier, finished_run):
         await screen.shows("finished", "undertrained")
         table = screen.app.query_one(TokenTable)
         await screen.press("f", "f")
-        await screen.shows("8 tokens")
+        await screen.shows("8 shown")
         await screen.press("s", "end")
         assert (table.ids.tolist(), table.token) == (copier.untrained, copier.untrained[-1])
         await screen.press("/", *"inst", "enter")
-        await screen.shows("1 tokens", '"[/INST]"', "copy   FAIL")
+        await screen.shows("1 shown", '"[/INST]"', "copy   FAIL")
         await screen.press("d")
         await screen.shows("Probe echo", "[Pixie]:[Pixie]", "[[/INST]]:[", "Reply:")
 

@@ -2,21 +2,12 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from engine.model.shared_head import SharedRows
 from engine.runs.folder import Run
 from tests import tiny
-from tests.helpers import SMALL_BLOCKS
+from tests.helpers import EMBEDDINGS, SMALL_BLOCKS, change_weights
 from tests.reference import Reference
-
-EMBEDDINGS = "model.embed_tokens.weight"
-
-
-def change_weights(folder, change):
-    weights = load_file(folder / "model.safetensors")
-    change(weights)
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def column(rows, name):

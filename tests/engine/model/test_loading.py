@@ -143,6 +143,8 @@ def test_a_download_is_scanned_offline_and_a_new_revision_gets_a_new_run(hub):
 
     first = run_of()
     assert run_of(HF_HUB_OFFLINE="1") == first
-    assert run_of("--seed", "1", HF_HUB_OFFLINE="1") != first
     hub.commit = "b" * 40
-    assert run_of() != first
+    assert (second := run_of()) != first
+    hub.shutdown()
+    hub.server_close()
+    assert run_of("--fresh") == f"{second}-2"

@@ -14,12 +14,12 @@ from engine.repair import embedding
 from engine.runs.folder import Run
 from engine.texts import pieces, real_texts
 from profiles.lessons import load_lessons
-from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, load_probe
-from tests.helpers import GPT2, fail_at_write, scan_into
+from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, common_words, load_probe
+from tests.helpers import EMBEDDINGS, GPT2, change_weights, fail_at_write, scan_into
 from tests.reference import Reference
 
 # rawdownload, " TheNitrome", " externalToEVA", and a closing bracket that is common in code.
-UNDERTRAINED, COMMON = [30898, 42090, 30212], 4008
+UNDERTRAINED, COMMON = [30898, 42089, 30212], 4008
 
 
 @pytest.fixture(autouse=True)
@@ -58,29 +58,47 @@ def test_a_saved_tied_model_repeats_the_tokens_and_is_otherwise_the_same(cli, gp
         assert trial[side]["reply"].startswith(reply)
 
 
-def test_a_split_tokenizer_spells_the_tokens_and_keeps_all_others(cli, tmp_path):
-    run = cli.json("scan", GPT2, "--ids", "30898,42090,42089,42066,188,1000-1009")["run"]
-    card = cli.json("fix", run, "--method", "split", "--save", tmp_path / "split")
+def test_a_split_tokenizer_spells_the_tokens_and_keeps_all_others(
+    cli, copier, own_copier, tmp_path
+):
+    [leaf], [part], [byte] = map(copier.tokenizer.encode, (" woman", " w", "~"))
+    change_weights(
+        own_copier,
+        lambda weights: weights[EMBEDDINGS].index_fill_(0, torch.tensor([leaf, part, byte]), 0),
+    )
+    run = cli.json("scan", own_copier)["run"]
+    options = ("--method", "split", "--tokens", "undertrained", "--save", tmp_path / "split")
+    card = cli.json("fix", run, *options)
     reasons = {entry["id"]: entry["reason"] for entry in card["left_alone"]}
-    assert "single byte" in reasons[188]
-    assert "merged from it" in reasons[30898]  # rawdownloadcloneembedreportprint stays
-    assert card["patched"] == [42066, 42090] or card["patched"] == [42066, 42089, 42090]
-    before, after = map(AutoTokenizer.from_pretrained, (GPT2, tmp_path / "split"))
-    assert not set(after.encode("Ask TheNitrome.")) & set(card["patched"])
-    assert after.decode(after.encode("Ask TheNitrome.")) == "Ask TheNitrome."
-    prose = real_texts("score")["prose"][0]
-    assert after.encode(prose) == before.encode(prose)
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "split").config.tie_word_embeddings
+    assert card["patched"] == [leaf]
+    assert "single byte" in reasons[byte] and "merged from it" in reasons[part]
+    assert "added token" in reasons[copier.untrained[0]]
+    saved = AutoTokenizer.from_pretrained(tmp_path / "split")
+    assert (
+        leaf not in saved.encode("a woman") and saved.decode(saved.encode("a woman")) == "a woman"
+    )
+    others = " ".join(word for word in common_words() if word != "woman")
+    assert saved.encode(others) == copier.tokenizer.encode(others)
 
 
 def test_a_sentence_is_tokenized_and_near_entries_are_offered(cli, gpt2_run):
     out = cli("try", gpt2_run, "solidgoldmagikarp").out
     assert 'tokens: "solid"' in out and 'Nearest entries: " SolidGoldMagikarp"' in out
-    trial = cli.json("try", gpt2_run, "Ask TheNitrome now", "--method", "split")
-    assert (trial["id"], 42090 in trial["ids"], trial["patched"]) == (None, True, [42090])
-    assert (
-        '" TheNitrome"[glitch]' in cli("try", gpt2_run, "Ask TheNitrome", "--method", "split").out
-    )
+    out = cli("try", gpt2_run, "Ask TheNitrome now", "--method", "split").out
+    assert '"Ask" " TheNitrome"[glitch] " now"' in out
+    assert '" TheNitrome" is left alone (a token that stays is merged from it: id 42090)' in out
+
+
+def test_a_common_token_is_never_patched_at_the_cost_of_ordinary_text(cli, gpt2_run, monkeypatch):
+    monkeypatch.setattr("engine.repair.writing.PASSAGES", 64)
+    monkeypatch.setattr("engine.repair.writing.LENGTH", 16)
+    monkeypatch.setattr("engine.repair.sensitivity.SAMPLES_PER_DIMENSION", 1)
+    # With nothing to hold it, training repairs the token and ruins the code that follows it.
+    monkeypatch.setattr("engine.repair.training.FIRST_WEIGHT", 0)
+    monkeypatch.setattr(embedding, "HELD", replace(embedding.HELD, rate=1, steps=12))
+    trial = cli.json("try", gpt2_run, "--id", COMMON)
+    assert trial["left_alone"][str(COMMON)].startswith("harm")
+    assert (trial["patched"], trial["fixed"]) == ([], trial["original"])
 
 
 def test_a_healthy_token_is_left_alone(cli, finished_run):
