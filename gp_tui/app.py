@@ -114,6 +114,8 @@ class GlitchProberApp(App[Parting]):
         self.pane.show(view)
         if before.is_running != view.is_running or before.results is not view.results:
             self.refresh_bindings()
+        if not view.is_running and view.results and view.results.state == "running":
+            self._begin(partial(self.session.open, view.results.run))  # another process's fix
         if not view.is_running and (ended := self.session.take_ending()):
             if ended.error:
                 self.push_screen(error_dialog(ended.error))

@@ -11,6 +11,7 @@ from engine.runs.results import Results
 from engine.settings import EXECUTION_SETTINGS, FixSettings, as_options
 from engine.trial import Question
 from engine.worker import Engine, Worker
+from gp_tui.token_index import TokenIndex
 from gp_tui.view import View
 
 
@@ -38,6 +39,7 @@ class Session:
         self.request = Request("")
         self.run: Run | None = None
         self._results: Results | None = None
+        self._index: TokenIndex | None = None
         self._question: Worker | None = None
         self._reported: Worker | None = None
 
@@ -117,10 +119,12 @@ class Session:
             results.refresh()
         else:
             results = Results(run)
+            self._index = TokenIndex(results)
         self._results = results
         if results is None:
             return View(progress=progress) if progress else View()
         if progress is None or progress.state == "finished":
             state = "interrupted" if results.state == "running" else results.state
             progress = results.progress.model_copy(update={"state": state, "memory": 0})
-        return View(results, progress, (id(results), id(worker), progress.state, *results.version))
+        version = (id(results), id(worker), progress.state, *results.version)
+        return View(results, progress, version, self._index)

@@ -1,7 +1,6 @@
 """Searches, filters and sorts a vocabulary, quickly enough for every key press."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
@@ -38,11 +37,8 @@ class TokenIndex:
         self.results: Results = results
         self.folded: list[str] = [text.casefold() for text in results.vocabulary.texts]
         self._search: tuple[str, Flags, Flags] | None = None
-
-    @cached_property
-    def alphabetical(self) -> Ids:
         keys = [text.lstrip() for text in self.folded]
-        return np.array(sorted(range(len(keys)), key=keys.__getitem__))
+        self.alphabetical: Ids = np.array(sorted(range(len(keys)), key=keys.__getitem__))
 
     def select(self, query: str, filter_name: str, sort_name: str) -> Ids:
         """Ids in display order. Whole matches of the text or the id come first."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from engine.progress import Progress
 from engine.runs.results import Results
+from gp_tui.token_index import TokenIndex
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,7 @@ class View:
     results: Results | None = None
     progress: Progress = field(default_factory=lambda: Progress(state="interrupted"))
     version: tuple[object, ...] = ()  # of the results, when this view was made
+    index: TokenIndex | None = None
 
     @property
     def is_running(self) -> bool:

@@ -32,7 +32,7 @@ class Results:
         self.verdicts = np.full(len(self.vocabulary), Verdict.unchecked, dtype=np.int8)
         self.verdicts[list(self.vocabulary.reasons)] = Verdict.untestable
         # The reply to the scan's probe, then to each confirmation probe until one passed.
-        self.replies: dict[int, list[str]] = {}
+        self.replies: dict[int, tuple[str, ...]] = {}  # tuples, which cost the collector nothing
         self.scores: dict[str, Floats] = {}  # by feature set; NaN where there is none
         self.training: Training | None = None
         self.progress = Progress()
@@ -66,7 +66,9 @@ class Results:
 
     def _take_labels(self, block: int) -> None:
         if labels := self.run.read(chunk("labels", block)):
-            self.replies.update(zip(labels["ids"].tolist(), unpack(labels["replies"]), strict=True))
+            self.replies.update(
+                zip(labels["ids"].tolist(), map(tuple, unpack(labels["replies"])), strict=True)
+            )
             self.verdicts[labels["ids"]] = labels["verdicts"]
             self.labelled.add(block)
 
@@ -124,7 +126,7 @@ class Results:
         )
         return [
             (probe, reply, bool(judge(probe.match, text, reply, complete=True)))
-            for probe, reply in zip(probes, self.replies.get(token, []), strict=False)
+            for probe, reply in zip(probes, self.replies.get(token, ()), strict=False)
         ]
 
     def worst_first(self) -> Ids:
@@ -139,11 +141,11 @@ class Results:
 
     def cross_validated(self, feature_set: str) -> Confusion | None:
         """On the sample, each token scored by an SVM that was fitted without it."""
-        return self._confusion(feature_set, self._in_stage("sample"))
+        return self._confusion(feature_set, self._stages["sample"])
 
     def held_out(self, feature_set: str) -> Confusion | None:
         """On all tokens outside the sample, once each of them is tested."""
-        return self._confusion(feature_set, self._in_stage("screen"))
+        return self._confusion(feature_set, self._stages["screen"])
 
     def _confusion(self, feature_set: str, ids: Ids) -> Confusion | None:
         scores = self.scores[feature_set][ids]
@@ -151,9 +153,13 @@ class Results:
             return None
         return Confusion.of(scores > 0, self.failed[ids])
 
-    def _in_stage(self, stage: str) -> Ids:
-        blocks = (block.ids for block in self.manifest.blocks if block.stage == stage)
-        return np.array([token for ids in blocks for token in ids], dtype=np.int64)
+    @cached_property
+    def _stages(self) -> dict[str, Ids]:
+        blocks = self.manifest.blocks
+        return {
+            stage: np.array([t for b in blocks if b.stage == stage for t in b.ids], dtype=np.int64)
+            for stage in ("sample", "screen")
+        }
 
     @cached_property
     def _by_indicator(self) -> Ids:

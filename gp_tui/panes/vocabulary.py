@@ -55,10 +55,7 @@ class VocabularyPane(Pane):
         self.query_one(TokenTable).focus()
 
     def show_results(self) -> None:
-        results = self.view.results
-        is_same_run = self._index is not None and self._index.results is results
-        if not is_same_run:
-            self._index = TokenIndex(results) if results else None
+        is_same_run, self._index = self._index is self.view.index, self.view.index
         self._select(keep_place=is_same_run)
 
     @on(Input.Changed)
