@@ -1,6 +1,7 @@
 """Wording that the commands and the app share."""
 
 import time
+from collections.abc import Mapping
 
 from engine.escapes import printable
 from engine.progress import Progress, Stage, gigabytes
@@ -84,11 +85,18 @@ def caveat(manifest: Manifest) -> str:
     return "" if result.fit else f" [unfit probe: passes {result.rate:.0%} of common words]"
 
 
+def options(values: Mapping[str, object]) -> str:
+    """On one line, with long lists of ids cut short."""
+    shown = (text if len(text) <= 40 else f"{text[:39]}…" for text in as_options(values))
+    return printable(" ".join(shown))
+
+
 def origin(manifest: Manifest) -> str:
     """When a run began, and what sets it apart from a default scan."""
     changed = manifest.settings.model_dump(exclude_defaults=True, exclude=EXECUTION_SETTINGS)
-    options = as_options(changed)
-    return " ".join([time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.created)), *options])
+    return " ".join(
+        [time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.created)), options(changed)]
+    ).strip()
 
 
 def quality(confusion: Confusion) -> str:

@@ -4,20 +4,17 @@ from collections import Counter
 
 from engine.escapes import printable, quoted
 from engine.runs.fixes import Scorecard
-from engine.settings import as_options
-from gp_tui.phrases import percent
+from gp_tui.phrases import options, percent
 
 EXAMPLES = 4
 
 
 def scorecard_lines(card: Scorecard, texts: list[str]) -> list[str]:
     total = len(card.patched) + len(card.left_alone)
-    options = as_options(
-        card.settings.model_dump(exclude_defaults=True, exclude={"method", "tokens"})
-    )
+    changed = card.settings.model_dump(exclude_defaults=True, exclude={"method", "tokens"})
     lines = [
         f"{card.method}: {len(card.patched):,} of {total:,} {card.settings.tokens} tokens patched "
-        + " ".join(option if len(option) < 40 else f"{option[:39]}…" for option in options),
+        + options(changed),
         "",
         "pass rate on      patched tokens   normal   with those left alone too",
         "held-out probe    before   after   tokens          all  under-trained",

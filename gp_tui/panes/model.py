@@ -18,7 +18,7 @@ from engine.model.source import cached_models
 from engine.progress import Stage
 from engine.runs import catalog
 from engine.runs.folder import Run
-from engine.settings import Settings, as_options
+from engine.settings import Settings
 from gp_tui import phrases
 from gp_tui.panes.pane import Pane
 from gp_tui.settings_form import SettingsForm
@@ -82,7 +82,7 @@ class ModelPane(Pane):
 
     def _set_options(self, typed: dict[str, object] | None) -> None:
         self._typed = self._typed if typed is None else typed
-        options = printable(" ".join(as_options(self._typed)))
+        options = phrases.options(self._typed)
         self.query_one("#options", Lines).set([options or "default settings"])
 
     @on(Button.Pressed, "#scan")

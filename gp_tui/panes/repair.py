@@ -12,10 +12,9 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets import Button, Input, Label
 
-from engine.escapes import printable
 from engine.progress import Stage
 from engine.runs.fixes import finished_fixes
-from engine.settings import FixSettings, as_options, from_typed
+from engine.settings import FixSettings, from_typed
 from gp_tui import phrases
 from gp_tui.panes.pane import Pane
 from gp_tui.scorecard import scorecard_lines
@@ -78,9 +77,7 @@ class RepairPane(Pane):
     def _set_options(self, typed: dict[str, object] | None) -> None:
         self._typed = self._typed if typed is None else typed
         chosen = from_typed(FixSettings, self._typed).model_dump(include={"method", "tokens"})
-        self.query_one("#options", Lines).set(
-            [printable(" ".join(as_options(chosen | self._typed)))]
-        )
+        self.query_one("#options", Lines).set([phrases.options(chosen | self._typed)])
 
     @on(Button.Pressed, "#fix")
     @on(Input.Submitted)

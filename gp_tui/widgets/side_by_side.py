@@ -1,5 +1,6 @@
 """The console's answer: what the text is made of, and two replies with their differences marked."""
 
+import re
 from difflib import SequenceMatcher
 
 from textual.app import ComposeResult
@@ -26,10 +27,14 @@ class SideBySide(Horizontal):
 def _marked(reply: str, other: Side) -> Content:
     if other.passed is None:
         return Content(visible(reply))
-    changes = SequenceMatcher(a=reply, b=other.reply, autojunk=False).get_opcodes()
+    words, others = (re.findall(r"\w+|\W", text) for text in (reply, other.reply))
+    changes = SequenceMatcher(a=words, b=others, autojunk=False).get_opcodes()
     return Content.assemble(
         *(
-            (visible(reply[start:end]), "" if change == "equal" else "bold underline $text-accent")
+            (
+                visible("".join(words[start:end])),
+                "" if change == "equal" else "bold underline $text-accent",
+            )
             for change, start, end, _, _ in changes
         )
     )
