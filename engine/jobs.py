@@ -163,6 +163,7 @@ def _scan_or_follow(run: Run, work: Callable[[], Steps[None]], job: Job) -> Step
         if run.exists():
             return (yield from watch(run, job))
         # The other job ended before it had begun the run. This one may fare better.
+    job.update(stage="load")  # importing torch is the first part of that
     yield from work()
 
 
@@ -180,6 +181,7 @@ def _fix_or_follow(
         job.update(run=str(run.path))
     elif job.own(run):
         run.write_record("pending-fix", pending)
+        job.update(stage="load")
         from engine.repair import fixing
 
         try:

@@ -94,9 +94,8 @@ def options(values: Mapping[str, object]) -> str:
 def origin(manifest: Manifest) -> str:
     """When a run began, and what sets it apart from a default scan."""
     changed = manifest.settings.model_dump(exclude_defaults=True, exclude=EXECUTION_SETTINGS)
-    return " ".join(
-        [time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.created)), options(changed)]
-    ).strip()
+    began = time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.created))
+    return f"{began} {options(changed)}".strip()
 
 
 def quality(confusion: Confusion) -> str:

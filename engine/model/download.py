@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_download, list_repo_files, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, model_info, try_to_load_from_cache
 from tqdm import tqdm
 
 from engine.errors import InputError, JobError, first_line
@@ -54,7 +54,8 @@ def download(source: Source, with_code: bool, reporter: Reporter) -> Steps[Path]
 def _missing_files(source: Source, with_code: bool) -> dict[str, int]:
     """Sizes of the files that are not cached yet, by name."""
     try:
-        names = list_repo_files(source.name, revision=source.revision)
+        # Unlike the file listing, this request does not retry for half a minute when offline.
+        files = model_info(source.name, revision=source.revision, timeout=10).siblings or []
     except Exception:
         return {}  # no network: loading says so if the cached files are not enough
     try:
@@ -63,7 +64,7 @@ def _missing_files(source: Source, with_code: bool) -> dict[str, int]:
                 source.name, name, revision=source.revision, dry_run=True
             ).file_size
             or 0
-            for name in model_files(names, with_code)
+            for name in model_files([file.rfilename for file in files], with_code)
             if not isinstance(try_to_load_from_cache(source.name, name, None, source.revision), str)
         }
     except OSError as error:

@@ -1,6 +1,7 @@
 """Which model a name or folder means, pinned so that a changed model is never mistaken for it."""
 
 import fnmatch
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +9,12 @@ from pathlib import Path
 import orjson
 import xxhash
 from huggingface_hub import constants, errors, hf_hub_download
-from huggingface_hub.utils import logging as hub_logging
 
 from engine.errors import InputError, first_line
 from engine.steps import Steps, in_background, result_of
 
-hub_logging.set_verbosity_error()  # its warnings would be written over the app's screen
+# Its warnings would be written over the app's screen.
+logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 # Files that decide how a model behaves. Notes or exports saved beside them change nothing.
 WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")  # in order of preference

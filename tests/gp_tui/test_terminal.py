@@ -84,7 +84,7 @@ def test_a_scan_outlives_a_hang_up_and_a_second_terminal_sees_it_finish(
 
 def test_quitting_can_leave_the_scan_running(cli, copier, terminal):
     app = terminal(copier.folder, *SLOW)
-    app.shows("Loading")
+    app.shows("Pause")
     app.type("q")
     app.shows("Keep it running")
     app.type("\r")

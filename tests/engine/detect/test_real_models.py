@@ -76,7 +76,7 @@ def test_no_example_shows_the_answer_for_a_token(real, probe_name):
 
 
 def test_gpt2s_famous_tokens_are_undertrained_glitches(cli):
-    summary = cli.json("scan", GPT2, "--ids", "30898,42089,262,447")
+    summary = cli.json("scan", GPT2, "--ids", "30905,42089,262,447")
     rows = [row for row in cli.rows(summary["run"]) if row["failed"] is not None]
     assert [(row["text"], row["verdict"], row["undertrained"]) for row in rows] == [
         (" the", "normal", False),

@@ -84,11 +84,9 @@ class Hub(BaseHTTPRequestHandler):
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
         elif "tiny/copier" not in path:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
-        elif "/tree/" in path:
-            entries = [
-                {"type": "file", "path": p.name, "size": 1, "oid": "0"} for p in folder.iterdir()
-            ]
-            body = json.dumps(entries).encode()
+        elif "/api/" in path:
+            files = [{"rfilename": entry.name} for entry in folder.iterdir()]
+            body = json.dumps({"id": "tiny/copier", "siblings": files}).encode()
         elif file.is_file():
             body, headers["ETag"] = file.read_bytes(), hashlib.sha1(file.read_bytes()).hexdigest()
         else:

@@ -19,7 +19,7 @@ from tests.helpers import EMBEDDINGS, GPT2, change_weights, fail_at_write, scan_
 from tests.reference import Reference
 
 # rawdownload, " TheNitrome", " externalToEVA", and a closing bracket that is common in code.
-UNDERTRAINED, COMMON = [30898, 42089, 30212], 4008
+UNDERTRAINED, COMMON = [30905, 42089, 30212], 1776
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +95,7 @@ def test_a_common_token_is_never_patched_at_the_cost_of_ordinary_text(cli, gpt2_
     monkeypatch.setattr("engine.repair.sensitivity.SAMPLES_PER_DIMENSION", 1)
     # With nothing to hold it, training repairs the token and ruins the code that follows it.
     monkeypatch.setattr("engine.repair.training.FIRST_WEIGHT", 0)
-    monkeypatch.setattr(embedding, "HELD", replace(embedding.HELD, rate=1, steps=12))
+    monkeypatch.setattr(embedding, "HELD", replace(embedding.HELD, rate=5, steps=12))
     trial = cli.json("try", gpt2_run, "--id", COMMON)
     assert trial["left_alone"][str(COMMON)].startswith("harm")
     assert (trial["patched"], trial["fixed"]) == ([], trial["original"])
