@@ -7,6 +7,7 @@ import random
 import sys
 import time
 
+from engine.held import Held
 from engine.repair.embedding import EmbeddingMethod
 from engine.repair.workshop import Workshop
 from engine.residence import model_of
@@ -28,7 +29,7 @@ def seconds_per_token(method, blocks):
 
 
 def main(run, count=32):
-    results, job, settings = Results(find_run(run)), Job({}), FixSettings()
+    results, job, settings = Results(find_run(run)), Job(Held()), FixSettings()
     workshop = Workshop(finish(model_of(results.run, Settings(), job)), results, [], job)
     method = EmbeddingMethod(workshop, Fix(results.run, "benchmark"), settings)
     trained = [t for t in tokens_to_fix(results, settings) if not results.undertrained[t]]

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from pathlib import Path
 
 from engine.errors import InputError, JobError
-from engine.model.source import resolve
+from engine.model.source import Source, resolve
 from engine.progress import Progress
 from engine.runs import catalog
 from engine.runs.destination import check_destination, is_saved
@@ -18,6 +19,7 @@ from engine.texts import read_keep_files
 from engine.trial import Question
 from engine.worker import Interrupted, Job
 from profiles.probe import SLOT, ProbeSpec, load_probe
+from profiles.reading import typed_path
 
 Typed = Mapping[str, object]  # settings as the user gave them
 
@@ -26,7 +28,7 @@ OWN_FIELDS = {"state", "error", "bad_input", "load_seconds"}
 FREE_REPLY_TOKENS = 32
 
 
-def scan(model: str, settings: Settings, fresh: bool, job: Job) -> Steps[None]:
+def scan(model: str, settings: Settings, fresh: bool, job: Job) -> Steps[Run]:
     """Starts this scan, or resumes it, follows it or finds it finished."""
     job.update(model=model)
     spec = load_probe(settings.probe)
@@ -34,24 +36,30 @@ def scan(model: str, settings: Settings, fresh: bool, job: Job) -> Steps[None]:
     run = catalog.run_for(source.name, source.revision, settings, spec, fresh)
 
     def work() -> Steps[None]:
+        from engine.crew.leading import crew_for
         from engine.detect import launch
 
-        if run.exists():
-            return launch.continue_scan(run, settings, job)
-        return launch.begin_scan(run, source, settings, spec, job)
+        with crew_for(source, settings) as crew:
+            if run.exists():
+                yield from launch.continue_scan(run, settings, crew, job)
+            else:
+                yield from launch.begin_scan(run, source, settings, spec, crew, job)
 
     yield from _scan_or_follow(run, work, job)
+    return run
 
 
 def resume(run: Run, execution: Typed, job: Job) -> Steps[None]:
     """Continues the run's last job: a fix if one is unfinished, else the scan."""
     job.update(model=run.manifest.model)
-    settings = _execution(run, execution)
+    settings = execution_settings(run, execution)
 
     def work() -> Steps[None]:
+        from engine.crew.leading import crew_for
         from engine.detect import launch
 
-        return launch.continue_scan(run, settings, job)
+        with crew_for(Source(run.manifest.model, run.manifest.revision), settings) as crew:
+            yield from launch.continue_scan(run, settings, crew, job)
 
     if pending := run.read_record("pending-fix", PendingFix):
         yield from _fix_or_follow(Results(run), pending, settings, job)
@@ -76,7 +84,7 @@ def take_up(target: str, typed: Typed, fresh: bool, job: Job) -> Steps[None]:
 
 def fix(
     run: Run, settings: FixSettings, keep: list[Path], save: Path | None, execution: Typed, job: Job
-) -> Steps[None]:
+) -> Steps[Fix]:
     """Starts this fix, or resumes it, follows it or finds it finished."""
     job.update(model=run.manifest.model)
     results = Results(run)
@@ -84,13 +92,14 @@ def fix(
         fragile = " It has fragile ones: use --tokens failed." * bool(results.counts["fragile"])
         among = " among those --ids" if settings.ids else ""
         raise InputError(f"Run {run.name} has no {settings.tokens} tokens{among}.{fragile}")
-    if not results.scan_is_complete:
+    if len(results.labelled) < len(run.manifest.blocks):
         job.note(
             f"The scan is unfinished, so this repairs the {len(tokens):,} tokens found so far."
         )
     plan = FixPlan(settings=settings, tokens=tokens, keep=read_keep_files(keep))
-    pending = PendingFix(plan=plan, save=str(save.expanduser().resolve()) if save else None)
-    yield from _fix_or_follow(results, pending, _execution(run, execution), job)
+    pending = PendingFix(plan=plan, save=str(typed_path(save).resolve()) if save else None)
+    yield from _fix_or_follow(results, pending, execution_settings(run, execution), job)
+    return Fix(run, plan.name)
 
 
 def ask(results: Results, question: Question, execution: Typed, job: Job) -> Steps[None]:
@@ -105,11 +114,9 @@ def ask(results: Results, question: Question, execution: Typed, job: Job) -> Ste
             chat=question.chat,
             max_new_tokens=FREE_REPLY_TOKENS,
         )
-    elif question.probe and question.probe not in [
-        p.name for p in (manifest.probe, *manifest.confirmation)
-    ]:
+    elif question.probe and question.probe not in [probe.name for probe in manifest.probes]:
         spec = load_probe(question.probe)
-    settings = _execution(results.run, execution)
+    settings = execution_settings(results.run, execution)
     job.stage("load")
     yield
     from engine.repair import console
@@ -117,8 +124,19 @@ def ask(results: Results, question: Question, execution: Typed, job: Job) -> Ste
     yield from console.answer(results, question, spec, settings, job)
 
 
+def under_torchrun(steps: Callable[[Job], Steps[object]], rank: int, job: Job) -> Steps[None]:
+    """Rank 0 does the job. The others help it with any scan that it has to do."""
+    from engine.crew import board, helping
+
+    if rank:
+        yield from helping.help_under_torchrun(job)
+    else:
+        with closing(board.torchrun_board()):
+            yield from steps(job)
+
+
 def unload(job: Job) -> Steps[None]:
-    if job.held:
+    if job.held.resident:
         from engine.residence import release
 
         release(job)
@@ -135,10 +153,10 @@ def watch(run: Run, job: Job) -> Steps[None]:
         raise Interrupted
 
 
-def _execution(run: Run, typed: Typed) -> Settings:
+def execution_settings(run: Run, typed: Typed) -> Settings:
     """The run's settings, with its stored device and batch size unless the user names others."""
     # A run folder may come from someone else, so its word on remote code counts for nothing.
-    stored = run.manifest.settings.model_dump(exclude={"trust_remote_code"})
+    stored = run.manifest.settings.model_dump(exclude={"trust_remote_code", "gpus"})
     return make_settings(stored | dict(typed))
 
 
@@ -155,7 +173,7 @@ def _follow(run: Run, job: Job) -> Steps[None]:
 
 
 def _scan_or_follow(run: Run, work: Callable[[], Steps[None]], job: Job) -> Steps[None]:
-    if run.exists() and Results(run).scan_is_complete:
+    if run.exists() and catalog.scan_is_complete(run):
         job.update(run=str(run.path))
         return
     while not job.own(run):
@@ -179,7 +197,10 @@ def _fix_or_follow(
         folder = None if is_saved(folder, run, plan) else folder
     if not folder and not is_pending and Fix(run, plan.name).read_scorecard():
         job.update(run=str(run.path))
-    elif job.own(run):
+    elif is_pending and run.is_locked():
+        yield from watch(run, job)
+    else:
+        job.require(run)
         run.write_record("pending-fix", pending)
         job.update(stage="load")
         from engine.repair import fixing
@@ -191,9 +212,3 @@ def _fix_or_follow(
                 run.pending_fix.unlink()
             raise
         run.pending_fix.unlink()
-    elif is_pending:
-        yield from watch(run, job)
-    else:
-        raise InputError(
-            f"Another job is working on {run.name}. Wait for it, or: glitchprober stop {run.name}"
-        )

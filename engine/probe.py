@@ -1,5 +1,7 @@
 """A probe compiled for one tokenizer, and the rule that judges a reply."""
 
+import re
+
 from pydantic import BaseModel
 
 from profiles.probe import Match
@@ -23,13 +25,22 @@ class Probe(BaseModel, frozen=True):
         return 1 + len(self.tail_ids)
 
     @property
+    def asks_for_the_token(self) -> bool:
+        return self.match not in ("spelling", "length")
+
+    @property
     def longest(self) -> int:
         """The most positions that the model sees."""
         return len(self.head_ids) + self.positions + self.max_new_tokens - 1
 
 
 def judge(match: Match, text: str, reply: str, complete: bool) -> bool | None:
-    """Whether `reply` repeats `text`, or None while more of the reply could change that."""
+    """Whether `reply` is right for `text`, or None while more of the reply could change that."""
+    if match == "length":
+        number = re.search(r"[0-9]+" if complete else r"[0-9]+(?=[^0-9])", reply)
+        return number[0] == str(len(text.strip())) if number else False if complete else None
+    if match == "spelling":
+        return judge("starts", "-".join("".join(text.split())), reply, complete)
     if not complete:
         reply = reply.rstrip("\ufffd")  # perhaps a character whose other bytes are yet to come
     text, reply = text.strip(), reply.strip()

@@ -17,6 +17,11 @@ Stage = Literal[
     "sample",
     "screen",
     "classify",
+    "hunt",
+    "capture",
+    "ablate",
+    "tasks",
+    "train",
     "write",
     "calibrate",
     "repair",
@@ -67,7 +72,7 @@ class Reporter:
         self.update(stage=stage, stages=self.snapshot.stages | {stage: (done, total)})
 
     def note(self, message: str) -> None:
-        self.update(notes=(*self.snapshot.notes, message))
+        self.update(notes=tuple(dict.fromkeys([*self.snapshot.notes, message])))
 
 
 def gigabytes(count: float) -> str:

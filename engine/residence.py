@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from engine.errors import InputError
+from engine.held import Resident
 from engine.model import hardware
 from engine.model.loading import LanguageModel, fetch_model
 from engine.model.source import Source, resolve
@@ -18,24 +19,25 @@ from engine.worker import Job
 
 def model_for(source: Source, settings: Settings, job: Job) -> Steps[LanguageModel]:
     def find() -> LanguageModel | None:
-        model: LanguageModel | None = job.held.get(source)
-        fits = model and settings.dtype in (model.dtype, job.held["asked dtype"])
-        return model if fits and settings.device in ("auto", job.held["asked device"]) else None
+        if not (held := job.held.resident) or held.source != source:
+            return None
+        fits = (
+            settings.dtype in (held.model.dtype, held.asked.dtype)
+            and settings.device in ("auto", held.asked.device)
+            and settings.max_memory in (None, held.asked.max_memory)
+        )
+        return held.model if fits else None
 
     if (model := find()) is None:
         release(job)
         load = yield from fetch_model(source, settings, job)
         if (model := find()) is None:  # the console may have loaded it between two steps
             model = load()
-            job.held |= {
-                source: model,
-                "asked dtype": settings.dtype,
-                "asked device": settings.device,
-            }
+            job.held.resident = Resident(source, model, settings)
     job.stage("load", 1, 1)
     job.update(
         load_seconds=time.monotonic() - job.started,
-        device=f"{hardware.describe_device(model.device)}, {model.dtype}",
+        device=f"{' + '.join(map(hardware.describe_device, model.devices))}, {model.dtype}",
         memory=hardware.used_memory(model.device),
     )
     return model
@@ -45,7 +47,7 @@ def model_of(run: Run, settings: Settings, job: Job) -> Steps[LanguageModel]:
     """The very model that the run was made with, in the run's dtype."""
     manifest = run.manifest
     source = Source(manifest.model, manifest.revision)
-    if source not in job.held:
+    if not job.held.resident or job.held.resident.source != source:
         yield from require_unchanged(run)
     return (
         yield from model_for(source, settings.model_copy(update={"dtype": manifest.dtype}), job)
@@ -67,7 +69,8 @@ def require_unchanged(run: Run) -> Steps[None]:
 
 def release(job: Job) -> None:
     """Lets go of the model, and gives its memory back once no job uses it."""
-    if job.held:
-        job.held.clear()
+    if job.held.resident:
+        job.held.resident = None
+        gc.unfreeze()
         gc.collect()
         torch.cuda.empty_cache()

@@ -1,21 +1,31 @@
-"""Settings of a scan and of a fix: one definition behind the options, forms and stored runs."""
+"""Settings of each kind of job: one definition behind the options, forms and stored runs."""
 
 import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ByteSize,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+)
 
 from engine.errors import InputError
 from profiles.reading import describe
 
-StrategyName = Literal["full", "paper", "exhaustive"]
-MethodName = Literal["embedding", "activation", "rule", "split"]
+StrategyName = Literal["full", "paper", "exhaustive", "random", "hunter", "magikarp"]
+MethodName = Literal["embedding", "activation", "rule", "split", "finetune"]
+TokenGroup = Literal["glitch", "failed", "undertrained"]
 DtypeName = Literal["float32", "bfloat16", "float16"]
 FeatureKind = Literal["attention", "gate", "data"]
+KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "MLP data"}
 
 # These change how a scan runs and not what it finds, so they never make another run.
-EXECUTION_SETTINGS = {"device", "batch_size", "trust_remote_code"}
+EXECUTION_SETTINGS = {"device", "gpus", "max_memory", "batch_size", "trust_remote_code"}
 
 
 def _canonical_ranges(text: str | None) -> str | None:
@@ -32,19 +42,29 @@ Kind = TypeVar("Kind", bound=BaseModel)
 class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     probe: str = Field(
         default="echo",
-        description="How to ask: echo, paper, paper-literal, authors, or a TOML file.",
+        description="How to ask: echo, paper, paper-literal, authors, spell, length, "
+        "one of your own, or a TOML file.",
     )
     strategy: StrategyName = Field(
         default="full",
         description="full tests every token and measures the SVM; paper tests only what the "
-        "SVM flags; exhaustive tests every token without an SVM.",
+        "SVM flags; exhaustive tests every token without an SVM; random, hunter and magikarp are "
+        "the baselines.",
     )
     ids: Ranges = Field(
         default=None, description="Only these tokens, such as 100-199,4000. Default: all."
     )
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seed of the random sample.")
     device: str = Field(
-        default="auto", description="auto, cpu, mps, cuda, or one card such as cuda:1."
+        default="auto",
+        description="auto, cpu, mps, cuda, or one card such as cuda:1. With auto or cuda, a model "
+        "too large for one card is spread over all of them.",
+    )
+    gpus: int = Field(
+        default=1, ge=1, le=64, description="Cards that share the scan, each with its own copy."
+    )
+    max_memory: str | None = Field(
+        default=None, description="The most to use on each device, such as 24GB. Default: no limit."
     )
     dtype: Literal["auto", DtypeName] = Field(
         default="auto", description="auto is float32 on a CPU and for small models."
@@ -85,6 +105,13 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
             raise ValueError(f"should be one or more of {','.join(known)}")
         return ",".join(kind for kind in known if kind in asked)
 
+    @field_validator("max_memory")
+    @classmethod
+    def _a_size(cls, text: str | None) -> str | None:
+        if text is not None:
+            parse_size(text)
+        return text
+
     @field_validator("device")
     @classmethod
     def _known_device(cls, text: str) -> str:
@@ -97,11 +124,9 @@ class FixSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     method: MethodName = Field(
         default="embedding",
         description="embedding learns new input rows; split stops the tokenizer from producing "
-        "the tokens; activation is the paper's repair, and rule its baseline.",
+        "the tokens; activation is the paper's repair, and rule and finetune its baselines.",
     )
-    tokens: Literal["glitch", "failed", "undertrained"] = Field(
-        default="glitch", description="Which tokens to repair."
-    )
+    tokens: TokenGroup = Field(default="glitch", description="Which tokens to repair.")
     ids: Ranges = Field(default=None, description="Only those among these ids. Default: all.")
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seed of the samples.")
     variant: Literal["paper", "authors"] = Field(
@@ -132,6 +157,43 @@ class FixSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     )
 
 
+class StudySettings(BaseModel, frozen=True, extra="forbid"):
+    tokens: int = Field(
+        default=512, ge=4, le=8192, description="The most failed tokens, and normal ones, to read."
+    )
+
+
+class EvaluationSettings(BaseModel, frozen=True, extra="forbid"):
+    tables: Ranges = Field(
+        default="1-7", description="Which of the paper's tables. 8 needs glitchprober[tasks]."
+    )
+    seeds: int = Field(default=3, ge=1, le=20, description="Seeds to take the spread over.")
+    tokens: TokenGroup = Field(default="glitch", description="Tables 5, 8: the tokens to repair.")
+    tasks: str = Field(
+        default="gsm8k,humaneval,humaneval_5,mmlu",
+        description="Table 8: tasks of lm-evaluation-harness.",
+    )
+    task_folder: str | None = Field(default=None, description="Table 8: your own task files.")
+    limit: int | None = Field(default=None, ge=1, description="Table 8: examples from each task.")
+    run_model_code: bool = Field(
+        default=False, description="Table 8: run the code that the model writes, unsandboxed."
+    )
+
+    @field_validator("tables")
+    @classmethod
+    def _known_tables(cls, text: str) -> str:
+        if (spans := parse_ranges(text))[0].start < 1 or spans[-1].stop > 9:
+            raise ValueError("the paper has tables 1 to 8")
+        return text
+
+    @property
+    def task_names(self) -> list[str]:
+        return self.tasks.replace(",", " ").split()
+
+    def wants(self, *tables: int) -> bool:
+        return any(table in span for table in tables for span in parse_ranges(self.tables or ""))
+
+
 def option_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
@@ -155,6 +217,14 @@ def from_typed(kind: type[Kind], values: Mapping[str, object]) -> Kind:
             for field, cause in describe(error)
         )
         raise InputError(" ".join(faults)) from error
+
+
+def parse_size(text: str) -> int:
+    """Bytes. `24G` is how Slurm writes 24 GiB."""
+    text = re.sub(r"(?i)([MGT])$", r"\1iB", text.strip())
+    if not re.fullmatch(r"(?i)[0-9]{1,9}(\.[0-9]+)? ?[MGT]i?B", text):
+        raise ValueError("should be a size with its unit, such as 24GB or 900MiB")
+    return int(TypeAdapter(ByteSize).validate_python(text))
 
 
 def parse_ranges(text: str) -> list[range]:

@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 from typing import Literal
 
 from engine.errors import InputError
+from profiles.reading import typed_path
 
 Purpose = Literal["hold", "score"]
 
@@ -42,10 +43,8 @@ def read_keep_files(paths: list[Path]) -> list[str]:
     texts, size = [], 0
     for path in paths:
         try:
-            with path.expanduser().open(
-                encoding="utf-8-sig"
-            ) as file:  # not by size: it may be a pipe
-                text = file.read(MAX_KEEP_BYTES - size + 1)
+            with typed_path(path).open(encoding="utf-8-sig") as file:
+                text = file.read(MAX_KEEP_BYTES - size + 1)  # it may be a pipe, without a size
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error
         except UnicodeDecodeError as error:

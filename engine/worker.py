@@ -6,11 +6,11 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any
 
 from filelock import FileLock
 
 from engine.errors import InputError, JobError, first_line
+from engine.held import Held
 from engine.progress import Progress, Reporter
 from engine.runs.catalog import runs_folder
 from engine.runs.folder import Run
@@ -27,7 +27,7 @@ class Interrupted(Exception):
 class Job(Reporter):
     """A job's reporter, and its hold on the run that it writes."""
 
-    def __init__(self, held: dict[object, Any]) -> None:
+    def __init__(self, held: Held) -> None:
         super().__init__()
         self.held = held
         self.run: Run | None = None
@@ -45,6 +45,13 @@ class Job(Reporter):
             run.write_progress(self.snapshot)
         return self._lock is not None
 
+    def require(self, run: Run) -> None:
+        if not self.own(run):
+            raise InputError(
+                f"Another job is working on {run.name}. "
+                f"Wait for it, or: glitchprober stop {run.name}"
+            )
+
     def between_steps(self) -> None:
         if self.run and time.monotonic() - self._published > PUBLISH_SECONDS:
             self._published = time.monotonic()
@@ -52,8 +59,17 @@ class Job(Reporter):
             if self.run.stop_request.exists():
                 raise Interrupted
 
+    def start_over(self) -> None:
+        """Ends one part of a job that works on several runs in turn."""
+        notes = self.snapshot.notes
+        self._let_go({"state": "finished"})
+        self.snapshot, self.started = Progress(notes=notes), time.monotonic()
+
     def close(self, ending: dict[str, object]) -> None:
         """Lets go of the run before it reports the end, so that a next job can start at once."""
+        self.snapshot = self._let_go(ending)
+
+    def _let_go(self, ending: dict[str, object]) -> Progress:
         last = self.snapshot.model_copy(update=ending | {"seconds_left": None})
         if self.run and self._lock:
             if self.run.exists():
@@ -63,7 +79,8 @@ class Job(Reporter):
                 shutil.rmtree(self.run.path, ignore_errors=True)
                 last = last.model_copy(update={"run": None})
             self._lock.release()
-        self.snapshot = last
+        self.run = self._lock = None
+        return last
 
 
 class Engine:
@@ -74,11 +91,11 @@ class Engine:
     """
 
     def __init__(self) -> None:
-        self.held: dict[object, Any] = {}  # the loaded model, and what was prepared for it
+        self.held = Held()
         self._workers: list[Worker] = []
         self._mutex = threading.Lock()
 
-    def submit(self, steps: Callable[[Job], Steps[None]]) -> "Worker":
+    def submit(self, steps: Callable[[Job], Steps[object]]) -> "Worker":
         worker = Worker(steps, Job(self.held))
         with self._mutex:
             if not self._workers:
@@ -101,7 +118,7 @@ class Engine:
 class Worker:
     """One job. Reading `snapshot` never makes it wait."""
 
-    def __init__(self, steps: Callable[[Job], Steps[None]], job: Job) -> None:
+    def __init__(self, steps: Callable[[Job], Steps[object]], job: Job) -> None:
         self._job, self._steps = job, self._drive(steps)
         self._ended = threading.Event()
         self.is_stopping = False
@@ -122,7 +139,7 @@ class Worker:
         """In the engine thread: takes one step, and says whether there are more."""
         return next(self._steps, False) is None
 
-    def _drive(self, steps: Callable[[Job], Steps[None]]) -> Steps[None]:
+    def _drive(self, steps: Callable[[Job], Steps[object]]) -> Steps[None]:
         ending: dict[str, object] = {"state": "failed"}
         try:
             with closing(steps(self._job)) as running:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from pathlib import Path
 
 from engine.escapes import printable
 from engine.progress import Progress, Stage, gigabytes
@@ -18,6 +19,11 @@ STAGE_NAMES: dict[Stage, str] = {
     "sample": "Labeling sample",
     "screen": "Screening",
     "classify": "Fitting the SVM",
+    "hunt": "Hunting",
+    "capture": "Reading features",
+    "ablate": "Ablations",
+    "tasks": "Benchmark tasks",
+    "train": "Fine-tuning",
     "write": "Writing contexts",
     "calibrate": "Calibrating",
     "repair": "Repairing",
@@ -44,6 +50,8 @@ def percent(share: float | None) -> str:
 
 def amount(stage: Stage, done: int, total: int) -> str:
     """How far a stage is, in its own unit. Empty for a stage that has none."""
+    if stage == "hunt":  # it tests until its clusters settle
+        return f"{done:,} tested"
     if not total or stage in ("find", "load", "classify", "save"):
         return ""
     if stage == "download":
@@ -96,6 +104,10 @@ def origin(manifest: Manifest) -> str:
     changed = manifest.settings.model_dump(exclude_defaults=True, exclude=EXECUTION_SETTINGS)
     began = time.strftime("%Y-%m-%d %H:%M", time.localtime(manifest.created))
     return f"{began} {options(changed)}".strip()
+
+
+def profile_saved(path: Path) -> str:
+    return printable(f"Saved {path}. New runs of this model use it: scan with --fresh.")
 
 
 def quality(confusion: Confusion) -> str:

@@ -18,16 +18,17 @@ class Lessons(BaseModel, frozen=True, extra="forbid"):
     requests: list[tuple[str, str]]
     openings: list[str]
 
-    def training_prompts(self) -> list[ProbeSpec]:
-        """Few-shot patterns, with the requests spread evenly among them."""
-        prompts = self._few_shot(self.patterns)
-        gap = len(prompts) // len(self.requests) + 1
-        for number, (request, prefill) in enumerate(self.requests):
-            spec = ProbeSpec(
-                name="request", template=request.format(SLOT), chat=True, prefill=prefill
+    def courses(self) -> list[list[tuple[ProbeSpec, str]]]:
+        """The few-shot patterns, and the requests. Each prompt has the text that ends an answer."""
+        endings = [pattern.rpartition("{}")[2] for pattern in self.patterns]
+        requests = [
+            (
+                ProbeSpec(name="request", template=text.format(SLOT), chat=True, prefill=prefill),
+                prefill[-1] + ".",
             )
-            prompts.insert(number * gap, spec)
-        return prompts
+            for text, prefill in self.requests
+        ]
+        return [list(zip(self._few_shot(self.patterns), endings, strict=True)), requests]
 
     def check_prompts(self) -> list[ProbeSpec]:
         return self._few_shot(self.checks)

@@ -1,16 +1,16 @@
 """A probe as written: one way of asking a model to repeat a token."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from profiles.reading import FOLDER, ProfileError, read_record
+from profiles.reading import FOLDER, ProfileError, read_record, typed_path, user_folder
 
 SLOT = "{token}"
-Match = Literal["starts", "contains", "verbatim"]
+Match = Literal["starts", "contains", "verbatim", "spelling", "length"]
 
 MAIN_PROBES = ("echo", "paper", "paper-literal", "authors")
+TASK_PROBES = ("spell", "length")  # these ask for something other than the token itself
 # In order of preference. A later one stands in where the model cannot do an earlier one.
 CONFIRMATION_PROBES = ("copy", "arrow", "tags", "code")
 
@@ -40,14 +40,15 @@ class ProbeSpec(BaseModel, frozen=True, extra="forbid", strict=True):
 
 
 def load_probe(name_or_file: str) -> ProbeSpec:
-    built_in = MAIN_PROBES + CONFIRMATION_PROBES
-    if name_or_file in built_in:
-        return read_record(ProbeSpec, FOLDER / "probes" / f"{name_or_file}.toml")
-    path = Path(name_or_file).expanduser()
+    """A built-in name never means one of the user's probes."""
+    built_in = MAIN_PROBES + CONFIRMATION_PROBES + TASK_PROBES
+    named = {path.stem: path for path in sorted(user_folder().glob("probes/[!.]*.toml"))}
+    named |= {name: FOLDER / "probes" / f"{name}.toml" for name in built_in}
+    path = named.get(name_or_file) or typed_path(name_or_file)
     if not path.exists():
         raise ProfileError(
             f"There is no probe or file '{name_or_file}'. "
-            f"Give a TOML file or one of: {', '.join(built_in)}."
+            f"Give a TOML file or one of: {', '.join(named)}."
         )
     return read_record(ProbeSpec, path)
 

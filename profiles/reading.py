@@ -1,9 +1,11 @@
 """Reads a TOML file into a typed record."""
 
+import os
 import tomllib
 from pathlib import Path
 from typing import TypeVar
 
+from platformdirs import user_config_path
 from pydantic import BaseModel, ValidationError
 
 FOLDER = Path(__file__).parent
@@ -14,6 +16,16 @@ Record = TypeVar("Record", bound=BaseModel)
 
 class ProfileError(ValueError):
     """A probe or profile cannot be used. The message names the file and the cause."""
+
+
+def user_folder() -> Path:
+    """Holds the user's own `models` and `probes`."""
+    return user_config_path("glitchprober", appauthor=False)
+
+
+def typed_path(text: str | Path) -> Path:
+    """With `~` expanded as a shell would: pathlib's own raises on an unknown user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def describe(error: ValidationError) -> list[tuple[str, str]]:

@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -21,7 +22,7 @@ SMOL, GPT2, PYTHIA = REAL_MODELS = (
     "EleutherAI/pythia-160m",
 )
 EMBEDDINGS = "model.embed_tokens.weight"
-COMMAND = str(Path(sys.executable).with_name("glitchprober"))
+COMMAND = shutil.which("glitchprober", path=Path(sys.executable).parent) or "glitchprober"
 # Many blocks in every stage, and a sample with enough failures for a classifier.
 SMALL_BLOCKS = ("--block-size", "64", "--sample-rate", "0.4", "--components", "8")
 

@@ -52,7 +52,11 @@ def make_tokenizer():
 def random_model(folder, tokenizer, kind="llama", rows=None, **changes):
     torch.manual_seed(0)
     shape = SHAPE | {"vocab_size": rows or len(tokenizer) + PADDING_ROWS} | changes
-    config = AutoConfig.for_model(kind, **{k: v for k, v in shape.items() if v is not ...})
+    shape = {name: value for name, value in shape.items() if value is not ...}
+    if vision := shape.pop("vision_config", None):
+        shared = {name: shape[name] for name in ("initializer_range", "tie_word_embeddings")}
+        shape = shared | {"text_config": shape, "vision_config": vision}
+    config = AutoConfig.for_model(kind, **shape)
     model = AutoModelForCausalLM.from_config(config)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

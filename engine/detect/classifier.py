@@ -48,7 +48,7 @@ class Classifier:
         chunks = [self._run.require(chunk("features", block)) for block in blocks]
         sample = {key: np.concatenate([c[key] for c in chunks]) for key in chunks[0]}
         failed = self._results.failed[sample["ids"]]
-        self.obstacle = _obstacle(failed, self._settings.components)
+        self.obstacle = obstacle_to_fitting(failed, self._settings.components)
         feature_sets = [] if self.obstacle else self._feature_sets
         parts = self._parts(as_tensors(sample, self._device))
         self._report = {
@@ -135,7 +135,7 @@ class Classifier:
         return torch.cat(columns, dim=1)
 
 
-def _obstacle(failed: Flags, components: int) -> str | None:
+def obstacle_to_fitting(failed: Flags, components: int) -> str | None:
     """Why no SVM can be fitted on a sample with these labels."""
     if len(failed) <= components:
         return f"the sample of {len(failed)} is too small for {components} PCA components"

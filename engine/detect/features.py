@@ -1,7 +1,7 @@
 """Reads the paper's features from the key layers during a first pass."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from engine.model.batching import choose_batching
+from engine.model.forward import require_finite
 from engine.model.hook_points import HookPoints
+from engine.model.loading import LanguageModel
 from engine.probe import Probe, judge
 
 # "MLP gate" is the gate after its activation. An MLP without a gate has only those activations.
@@ -18,7 +21,6 @@ HOOK_NAMES = {
     "gate": ("mlp.hook_pre", "mlp.hook_post"),  # the first of these that a layer has
     "data": ("mlp.hook_pre_linear",),
 }
-KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "MLP data"}
 
 # Where in the prompt features are read, as an index into the positions after the head.
 VIEWS = {"last": -1, "token": 0}
@@ -44,6 +46,18 @@ class FeatureReader:
         with self._points.hooks({name: partial(self._take, sink) for name in self._names}):
             return first_pass()
 
+    def read_all(self, model: LanguageModel, ids: list[int], sink: Sink) -> Iterator[int]:
+        """Makes the first pass for `ids`. After each batch, yields how many are done."""
+        probe = self._probe
+        model.forward.check(probe.head_ids, probe.longest)
+        head = model.forward.head(probe.head_ids)
+        size = choose_batching(model, probe, head, None).first_pass
+        for start in range(0, len(ids), size):
+            prompts = [[token, *probe.tail_ids] for token in ids[start : start + size]]
+            batch = torch.tensor(prompts, device=model.device)
+            require_finite(self.read(partial(head.start(len(batch)).advance, batch), sink).amax(-1))
+            yield start + len(batch)
+
     def _take(self, sink: Sink, activation: Tensor, hook: Any) -> None:
         for view in self.views:
             if hook.name.endswith("hook_pattern"):  # [rows, heads, new, positions]
@@ -57,7 +71,7 @@ class FeatureReader:
                 values = values[:, VIEWS[view]]
                 if hook.name.endswith("hook_pre"):
                     values = self._points.activation(values)
-            sink(view, hook.name, values.float())
+            sink(view, hook.name, values)
 
 
 def first_step_logprobs(ids: list[int], logits: Tensor, texts: list[str]) -> Tensor:

@@ -4,9 +4,9 @@ import time
 from functools import partial
 
 from engine.detect.control import ControlCheck
-from engine.detect.features import KIND_NAMES, FeatureReader, available_features
+from engine.detect.features import FeatureReader, available_features
 from engine.detect.prompts import compile_probe
-from engine.detect.scan import Scan
+from engine.detect.scan import Crew, Scan
 from engine.detect.screening import Screening
 from engine.detect.strategies import STRATEGIES, block_size, chosen_ids, plan_blocks
 from engine.model.decoding import Decoder
@@ -18,7 +18,7 @@ from engine.probe import Probe
 from engine.residence import model_for, model_of
 from engine.runs.folder import Run
 from engine.runs.manifest import Manifest
-from engine.settings import Settings, expand_ranges
+from engine.settings import KIND_NAMES, Settings, expand_ranges
 from engine.steps import Steps
 from engine.worker import Job
 from profiles.model import default_key_layers
@@ -26,9 +26,9 @@ from profiles.probe import ProbeSpec
 
 
 def begin_scan(
-    run: Run, source: Source, settings: Settings, spec: ProbeSpec, job: Job
+    run: Run, source: Source, settings: Settings, spec: ProbeSpec, crew: Crew, job: Job
 ) -> Steps[None]:
-    model = yield from model_for(source, settings, job)
+    model = yield from model_for(source, crew.execution(settings), job)
     job.stage("control")
     yield
     vocabulary = read_vocabulary(model)
@@ -37,7 +37,7 @@ def begin_scan(
     points = HookPoints(model.module, layers)
     hook_points, notes = _choose_features(points, layers, settings)
 
-    make = partial(_decoder, model, vocabulary.texts, settings, job)
+    make = partial(make_decoder, model, vocabulary.texts, settings, job)
     check = ControlCheck(vocabulary, lambda s: make(compile_probe(s, model)), job)
     decoder = yield from check.main_probe(spec, required=not settings.skip_control)
     confirmation = yield from check.confirmation_probes(spec)
@@ -49,9 +49,7 @@ def begin_scan(
             f"({beyond[0]} to {beyond[-1]}). The model cannot read them, so they are not run."
         )
 
-    size = settings.block_size or block_size(
-        decoder.probe, model.module.num_parameters(), model.device.type
-    )
+    size = settings.block_size or block_size(decoder.probe, model)
     manifest = Manifest(
         created=time.time(),
         model=source.name,
@@ -73,33 +71,38 @@ def begin_scan(
     run.create(manifest, vocabulary)
     for note in notes:
         job.note(note)
-    yield from _scan(run, decoder, confirmation, points, job)
+    yield from _scan(run, decoder, confirmation, points, job).steps(crew)
 
 
-def continue_scan(run: Run, settings: Settings, job: Job) -> Steps[None]:
+def continue_scan(run: Run, settings: Settings, crew: Crew, job: Job) -> Steps[None]:
+    scan = yield from stored_scan(run, crew.execution(settings), True, job)
+    yield from scan.steps(crew)
+
+
+def stored_scan(run: Run, settings: Settings, with_features: bool, job: Job) -> Steps[Scan]:
     """Takes from `settings` only how to run: all that decides a verdict is in the manifest."""
     manifest = run.manifest
     model = yield from model_of(run, settings, job)
-    make = partial(_decoder, model, run.vocabulary.texts, settings, job)
-    decoder, *confirmation = map(make, [manifest.probe, *manifest.confirmation])
-    points = HookPoints(model.module, manifest.key_layers)
-    yield from _scan(run, decoder, confirmation, points, job)
+    make = partial(make_decoder, model, run.vocabulary.texts, settings, job)
+    decoder, *confirmation = map(make, manifest.probes)
+    points = HookPoints(model.module, manifest.key_layers) if with_features else None
+    return _scan(run, decoder, confirmation, points, job)
 
 
 def _scan(
-    run: Run, decoder: Decoder, confirmation: list[Decoder], points: HookPoints, job: Job
-) -> Steps[None]:
+    run: Run, decoder: Decoder, confirmation: list[Decoder], points: HookPoints | None, job: Job
+) -> Scan:
     manifest, screening = run.manifest, None
     job.update(forward=decoder.model.forward.path)
-    if manifest.hook_points:
+    if points and manifest.hook_points:
         paper_only = STRATEGIES[manifest.settings.strategy].feature_sets == ("paper",)
         views = ["last"] if paper_only else ["last", "token"]
         reader = FeatureReader(points, manifest.hook_points, views, manifest.probe)
         screening = Screening(run, reader, decoder.model.device)
-    yield from Scan(run, decoder, confirmation, screening, job).steps()
+    return Scan(run, decoder, confirmation, screening, job)
 
 
-def _decoder(
+def make_decoder(
     model: LanguageModel, texts: list[str], settings: Settings, job: Job, probe: Probe
 ) -> Decoder:
     model.forward.check(probe.head_ids, probe.longest)
@@ -111,7 +114,7 @@ def _key_layers(model: LanguageModel, settings: Settings) -> list[int]:
     depth = model.config.num_hidden_layers
     if settings.key_layers:
         return expand_ranges(settings.key_layers, depth, "key_layers")
-    return default_key_layers(model.config.to_dict(), depth)
+    return default_key_layers(model.config, depth)
 
 
 def _choose_features(

@@ -1,44 +1,52 @@
-"""Counts a scan's tokens stage by stage, and estimates the time left."""
+"""Counts a scan's tokens stage by stage, estimates the time left, and records what it cost."""
 
 import time
-from collections import Counter
 
 from engine.progress import Reporter
-from engine.runs.manifest import Block, BlockStage
+from engine.runs.manifest import Block
+from engine.runs.results import Cost, Results
 
 
 class Pace:
-    def __init__(self, blocks: list[Block], done: set[int], reporter: Reporter) -> None:
-        self._reporter = reporter
-        self._total: Counter[BlockStage] = Counter()
-        self._done: Counter[BlockStage] = Counter()
-        for index, block in enumerate(blocks):
-            self._total[block.stage] += len(block.ids)
-            self._done[block.stage] += len(block.ids) if index in done else 0
-        for stage, total in self._total.items():
-            reporter.stage(stage, self._done[stage], total)
-        self._tokens, self._seconds = 0, 0.0  # of the blocks finished since this job began
-        self._began = time.monotonic()
+    def __init__(self, results: Results, reporter: Reporter) -> None:
+        self._results, self._reporter = results, reporter
+        self._stages = results.stages
+        for stage, (done, total) in self._stages.items():
+            reporter.stage(stage, done, total)
+        self._earlier, self._peak = results.read_cost(), 0
+        self._began, self._left_at_start = time.monotonic(), self._left
+        self._rate: float | None = None
 
-    def advance(self, block: Block, tokens: int) -> None:
+    @property
+    def _left(self) -> int:
+        return sum(total - done for done, total in self._stages.values())
+
+    def advance(self, block: Block, tokens: int, memory: int) -> None:
         """So many of the block's tokens have had their first pass."""
-        self._reporter.stage(
-            block.stage, self._done[block.stage] + tokens, self._total[block.stage]
-        )
-        if block.stage == "suspects" or not (tokens or self._tokens):
-            return
-        if self._tokens:  # whole blocks include confirmation, so they give the better figure
-            rate = self._tokens / self._seconds
-        else:
-            rate = tokens / max(time.monotonic() - self._began, 1e-6)
-        left = self._total.total() - self._done.total() - tokens
-        self._reporter.update(rate=rate, seconds_left=left / rate)
+        self._peak = max(self._peak, memory)
+        done, total = self._stages[block.stage]
+        self._reporter.stage(block.stage, done + tokens, total and max(total, done + tokens))
+        self._reporter.update(memory=memory)
+        # Whole blocks include confirmation, so they give the better figure.
+        rate = self._rate or tokens / max(time.monotonic() - self._began, 1e-6)
+        if rate and block.stage not in ("suspects", "hunt"):
+            self._reporter.update(rate=rate, seconds_left=(self._left - tokens) / rate)
 
     def finish(self, block: Block) -> None:
-        began, self._began = self._began, time.monotonic()
-        self._done[block.stage] += len(block.ids)
-        if block.stage != "suspects":  # these nearly all fail, and take several times as long
-            self._tokens += len(block.ids)
-            self._seconds += max(self._began - began, 1e-6)
+        """After a checkpoint. Other processes may have stored blocks too."""
+        self._stages, now = self._results.stages, time.monotonic()
+        if block.stage == "suspects":  # these nearly all fail, and take several times as long
+            self._began, self._left_at_start = now, self._left
+        else:
+            self._rate = (self._left_at_start - self._left) / max(now - self._began, 1e-6)
         self._reporter.update(checkpoint_time=time.time())
-        self.advance(block, 0)
+        self.advance(block, 0, self._reporter.snapshot.memory)
+        self.record_cost()
+
+    def record_cost(self) -> None:
+        seconds = time.monotonic() - self._reporter.started - self._reporter.snapshot.load_seconds
+        cost = Cost(
+            seconds=self._earlier.seconds + seconds,
+            peak_memory=max(self._earlier.peak_memory, self._peak),
+        )
+        self._results.run.write_record("cost", cost, durable=False)

@@ -13,7 +13,7 @@ from engine.runs.folder import Arrays
 class Pca:
     """Kept in one piece for each hook point, so that features are never joined into one matrix."""
 
-    axes: dict[str, Tensor]  # each [width, components]
+    axes: dict[str, Tensor]  # each [components, width] in bfloat16
     offset: Tensor  # [components]: where the mean lands
     explained: Tensor  # [components]: shares of the variance
 
@@ -34,19 +34,32 @@ class Pca:
         weights[:, :rank] = vectors[:, :rank] / spectrum[:rank].sqrt()
         explained[:rank] = spectrum[:rank] / spectrum.sum()
         weights = weights.to(first.device)
-        axes = {name: (values - means[name]).T @ weights for name, values in raw.items()}
-        return cls(axes, torch.stack([means[n] @ axes[n] for n in raw]).sum(0), explained)
+        axes = {name: (weights.T @ (raw[name] - means[name])).bfloat16() for name in raw}
+        return cls(axes, torch.stack([axes[n].float() @ means[n] for n in raw]).sum(0), explained)
 
     def add(self, total: Tensor | None, name: str, values: Tensor) -> Tensor:
         """Adds one hook point's share to a projection [rows, components], or begins one."""
-        return torch.addmm(-self.offset if total is None else total, values, self.axes[name])
+        total, axes = -self.offset if total is None else total, self.axes[name].T
+        if values.is_cuda and values.dtype == axes.dtype:
+            return total + torch.mm(values, axes, out_dtype=torch.float32)
+        return torch.addmm(total, values.float(), axes.float())
+
+    def project(self, raw: dict[str, Tensor]) -> Tensor:
+        total = None
+        for name in self.axes:
+            total = self.add(total, name, raw[name])
+        assert total is not None
+        return total
 
     def arrays(self) -> Arrays:
-        tensors = self.axes | {"offset": self.offset, "explained": self.explained}
+        bits = {name: axes.view(torch.int16) for name, axes in self.axes.items()}  # for numpy
+        tensors = bits | {"offset": self.offset, "explained": self.explained}
         return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, device: torch.device) -> Self:
         tensors = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
         offset, explained = tensors.pop("offset"), tensors.pop("explained")
-        return cls(tensors, offset, explained)
+        return cls(
+            {name: bits.view(torch.bfloat16) for name, bits in tensors.items()}, offset, explained
+        )

@@ -12,7 +12,7 @@ from profiles.probe import SLOT, ProbeSpec
 def compile_probe(spec: ProbeSpec, model: LanguageModel) -> Probe:
     tokenizer = model.tokenizer
     head, tail = _prompt(spec, tokenizer).split(SLOT)
-    head_ids, tail_ids = _encode_head(tokenizer, head), _encode_tail(tokenizer, tail)
+    head_ids, tail_ids = _encode_head(tokenizer, head), encode_tail(tokenizer, tail)
     stops = model.module.generation_config.eos_token_id
     eos_ids = {tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
     head_text, whole = decode(tokenizer, [head_ids, head_ids + tail_ids])
@@ -65,7 +65,7 @@ def _encode_head(tokenizer: PreTrainedTokenizerBase, head: str) -> list[int]:
     return ids or [bos if bos is not None else tokenizer.eos_token_id]
 
 
-def _encode_tail(tokenizer: PreTrainedTokenizerBase, tail: str) -> list[int]:
+def encode_tail(tokenizer: PreTrainedTokenizerBase, tail: str) -> list[int]:
     """As the middle of a text: encoded alone, SentencePiece would put a space before it."""
     for anchor in ("\n", "0", "a"):
         before, both = encode(tokenizer, [anchor, anchor + tail])
@@ -81,9 +81,8 @@ def _require_runnable(probe: Probe, model: LanguageModel) -> None:
             f"Probe {probe.name} takes {probe.longest} positions with its reply, and this model "
             f"has {limit}. Use a probe with a shorter template or fewer max_new_tokens."
         )
-    rows = len(model.module.get_input_embeddings().get_parameter("weight"))
-    if (highest := max(probe.head_ids + probe.tail_ids)) >= rows:
+    if (highest := max(probe.head_ids + probe.tail_ids)) >= model.rows:
         raise InputError(
             f"Probe {probe.name} uses token {highest}, and the model's embedding matrix has only "
-            f"{rows} rows. Resize the matrix to fit the tokenizer, or use another --probe."
+            f"{model.rows} rows. Resize the matrix to fit the tokenizer, or use another --probe."
         )

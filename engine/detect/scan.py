@@ -1,6 +1,6 @@
 """The scan: Algorithm 1 of the paper, a block at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from torch import Tensor
@@ -8,17 +8,35 @@ from torch import Tensor
 from engine.detect.classifier import Classifier
 from engine.detect.pace import Pace
 from engine.detect.screening import Screening
-from engine.detect.strategies import STRATEGIES
+from engine.detect.strategies import STRATEGIES, block_size, chosen_ids
+from engine.errors import JobError
 from engine.model.decoding import Decoder, Outcome, Screen
 from engine.model.hardware import used_memory
 from engine.progress import Exchange, Reporter
-from engine.runs.folder import Run, chunk, pack
+from engine.runs.folder import Arrays, Run, chunk, pack
 from engine.runs.manifest import Block, BlockStage
 from engine.runs.results import Results
+from engine.settings import Settings
 from engine.steps import Steps
-from engine.vocabulary import Verdict
+from engine.vocabulary import Flags, Ids, Verdict
 
 RECENT = 12
+
+
+class Crew:
+    """The processes that share a scan's blocks. This one is alone."""
+
+    def execution(self, settings: Settings) -> Settings:
+        """How this process is to run."""
+        return settings
+
+    def deal(self, run: Run, blocks: list[int], with_features: bool) -> Iterator[int]:
+        """Those of `blocks` that fall to this process."""
+        return iter(blocks)
+
+    def gather(self) -> Steps[None]:
+        """Waits until the others have stored theirs."""
+        yield
 
 
 class Scan:
@@ -36,11 +54,13 @@ class Scan:
         self._strategy = STRATEGIES[run.manifest.settings.strategy]
         self._results = Results(run)
         self._classifier = screening and Classifier(self._results, screening, self._device)
-        self._pace = Pace(run.manifest.blocks, self._results.labelled, reporter)
+        self._pace = Pace(self._results, reporter)
 
-    def steps(self) -> Steps[None]:
-        yield from self._stage("suspects")
-        yield from self._stage("sample")
+    def steps(self, crew: Crew) -> Steps[None]:
+        if self._run.manifest.settings.strategy == "hunter":
+            yield from self._hunt()
+        yield from self._stage("suspects", crew)
+        yield from self._stage("sample", crew)
         if classifier := self._classifier:
             classifier.start()
             if classifier.obstacle:
@@ -48,30 +68,76 @@ class Scan:
                 self._screening = self._classifier = None
             elif self._strategy.flagged_only:
                 yield from self._wait_for(classifier)
-        yield from self._stage("screen")
+        yield from self._stage("screen", crew)
         if classifier:
             yield from self._wait_for(classifier)
+        self._pace.record_cost()
+
+    def help_with(self, blocks: Iterator[int]) -> Steps[None]:
+        """As one of the crew of the process that owns the run."""
+        if self._classifier and self._strategy.flagged_only and self._results.training:
+            self._classifier.start()
+        for index in blocks:
+            yield from self._complete(index)
 
     def _wait_for(self, classifier: Classifier) -> Steps[None]:
         self._reporter.stage("classify", 0, 1)
         yield from classifier.wait()
         self._reporter.stage("classify", 1, 1)
 
-    def _stage(self, stage: BlockStage) -> Steps[None]:
-        for index, block in enumerate(self._run.manifest.blocks):
-            if block.stage != stage:
-                continue
-            screening = self._screening if stage != "suspects" else None
-            if screening and screening.has(index):
-                screening = screening if self._decides(block) else None
-            elif screening and index in self._results.labelled:
-                yield from self._block(index, block, screening)  # for its features alone
-            if index not in self._results.labelled:
-                yield from self._block(index, block, screening)
-                self._pace.finish(block)
+    def _stage(self, stage: BlockStage, crew: Crew) -> Steps[None]:
+        blocks = self._run.manifest.blocks
+        own, shared = [], []
+        for index, block in enumerate(blocks):
+            if block.stage == stage:  # others can begin once there is a PCA
+                (own if block.fits_pca or stage == "suspects" else shared).append(index)
+        yield from self._complete_each(own)
+        if shared:
+            yield from self._complete_each(crew.deal(self._run, shared, bool(self._screening)))
+            yield from crew.gather()
+            self._results.refresh_chunks()
+            if not self._results.labelled.issuperset(shared):
+                raise JobError(f"Not all workers' blocks are in {self._run.path}. Resume the scan.")
+            self._pace.finish(blocks[shared[-1]])
+
+    def _complete_each(self, blocks: Iterable[int]) -> Steps[None]:
+        for index in blocks:
+            if (yield from self._complete(index)):
+                self._pace.finish(self._run.manifest.blocks[index])
                 if self._classifier:
                     yield from self._classifier.catch_up()
-            yield
+
+    def _complete(self, index: int) -> Steps[bool]:
+        """Computes whatever a block lacks. Says whether that was its labels."""
+        block, is_new = self._run.manifest.blocks[index], index not in self._results.labelled
+        screening = self._screening if block.stage != "suspects" else None
+        if screening and screening.has(index) and not (is_new and self._decides(block)):
+            screening = None
+        if is_new or screening:
+            yield from self._block(index, block, screening)
+        yield
+        return is_new
+
+    def _hunt(self) -> Steps[None]:
+        """A resumed hunt takes the same turns, and finds their tokens tested."""
+        results, manifest = self._results, self._run.manifest
+        model, settings = self._decoder.model, manifest.settings
+        size = settings.block_size or block_size(manifest.probe, model)
+        free = [index for index in range(len(manifest.blocks)) if index not in results.labelled]
+
+        def failed(ids: Ids) -> Steps[Flags]:
+            while len(new := ids[~results.tested[ids]]) and free:
+                block = Block(stage="hunt", ids=new[: size if free[1:] else None].tolist())
+                yield from self._block(free.pop(0), block, None)
+                self._pace.finish(block)
+            return results.failed[ids]
+
+        from engine.detect.hunter import hunt  # its graph library takes a while to import
+
+        ids = chosen_ids(settings, results.vocabulary)
+        yield from hunt(model.embeddings, ids, settings.seed, failed) if len(ids) else ()
+        for index in free:
+            yield from self._block(index, manifest.blocks[index], None)
 
     def _decides(self, block: Block) -> bool:
         """Whether the SVM chooses which of this block's tokens are tested."""
@@ -84,16 +150,11 @@ class Scan:
             block.ids, lambda: self._screen(block, screening, is_new)
         )
         self._show(outcomes)
-        verdicts, replies = yield from self._grade(outcomes)
+        labels = yield from self._grade(outcomes)
         if screening:
             screening.save(index)
         if is_new:
-            self._run.write(
-                chunk("labels", index),
-                ids=np.array(list(verdicts), dtype=np.int64),
-                verdicts=np.array(list(verdicts.values()), dtype=np.int8),
-                replies=pack(list(replies.values())),
-            )
+            self._run.write(chunk("labels", index), **labels)
             self._results.refresh_chunks()
 
     def _screen(self, block: Block, screening: Screening | None, is_new: bool) -> Screen:
@@ -110,31 +171,33 @@ class Scan:
             else:
                 first_pass()
             seen += len(ids) * is_new
-            self._pace.advance(block, seen)
-            self._reporter.update(memory=used_memory(self._device))
+            self._pace.advance(block, seen, used_memory(self._device))
             return list(wanted)
 
         if screening:
             screening.begin()
-        self._pace.advance(block, 0)
+        self._pace.advance(block, 0, used_memory(self._device))
         return screen
 
-    def _grade(
-        self, outcomes: dict[int, Outcome]
-    ) -> Steps[tuple[dict[int, Verdict], dict[int, list[str]]]]:
+    def _grade(self, outcomes: dict[int, Outcome]) -> Steps[Arrays]:
         """Puts each failure to the confirmation probes, until it passes one."""
-        ids = sorted(outcomes)
-        verdicts = {i: Verdict.normal if outcomes[i].passed else Verdict.fragile for i in ids}
-        replies = {token: [outcomes[token].reply] for token in ids}
-        failing = [token for token in ids if not outcomes[token].passed]
+        evidence = {token: [outcomes[token]] for token in sorted(outcomes)}
+        failing = [token for token in evidence if not outcomes[token].passed]
         for decoder in self._confirmation:
             opinions = yield from decoder.test(failing)
             for token in failing:
-                replies[token].append(opinions[token].reply)
+                evidence[token].append(opinions[token])
             failing = [token for token in failing if not opinions[token].passed]
-        if self._confirmation:
-            verdicts |= dict.fromkeys(failing, Verdict.glitch)
-        return verdicts, replies
+        ids = np.array(list(evidence), dtype=np.int64)
+        verdicts = np.full(len(ids), Verdict.fragile, dtype=np.int8)
+        verdicts[[outcomes[token].passed for token in evidence]] = Verdict.normal
+        verdicts[np.isin(ids, failing if self._confirmation else [])] = Verdict.glitch
+        leads = np.full((len(ids), 1 + len(self._confirmation)), np.nan, dtype=np.float16)
+        for row, found in enumerate(evidence.values()):
+            for column, outcome in enumerate(found):
+                leads[row, column] = min(outcome.lead, 1000)
+        replies = pack([[outcome.reply for outcome in found] for found in evidence.values()])
+        return {"ids": ids, "verdicts": verdicts, "replies": replies, "leads": leads}
 
     def _show(self, outcomes: dict[int, Outcome]) -> None:
         """A spread of the block's tokens, with some failures among them."""

@@ -40,15 +40,15 @@ class Screening:
         batch = {"ids": torch.tensor(ids, device=self._device)}
 
         def sink(view: str, name: str, values: Tensor) -> None:
+            values = values.to(self._device)
             if self.pcas:
                 batch[view] = self.pcas[view].add(batch.get(view), name, values)
             else:
-                batch[f"{view}/{name}"] = values.clone()
+                batch[f"{view}/{name}"] = values.to(torch.float32, copy=True)
 
         logits = self._reader.read(first_pass, sink)
         batch["logprob"] = first_step_logprobs(ids, logits, self._run.vocabulary.texts)
-        for values in batch.values():
-            require_finite(values)
+        require_finite(torch.stack([values.sum() for values in batch.values()]))
         self._batches.append(batch)
         return batch
 
@@ -71,8 +71,7 @@ class Screening:
                 if key.startswith(f"{view}/")
             }
             pcas[view] = Pca.fit(columns, self._run.manifest.settings.components)
-            for name, values in columns.items():
-                reduced[view] = pcas[view].add(reduced.get(view), name, values)
+            reduced[view] = pcas[view].project(columns)
         start = 0
         for block, features in raw.items():
             end = start + len(features["ids"])

@@ -1,9 +1,14 @@
 """A strategy chooses which tokens to test, and in what order. The scan does the rest."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
+from engine.model.hardware import block_flops
+from engine.model.loading import LanguageModel
 from engine.probe import Probe
 from engine.runs.manifest import Block, BlockStage
 from engine.settings import Settings, StrategyName, expand_ranges
@@ -12,29 +17,44 @@ from engine.vocabulary import Ids, Vocabulary
 
 @dataclass(frozen=True)
 class Strategy:
-    suspects_first: bool  # begin with the tokens whose embeddings look worst
-    feature_sets: tuple[str, ...]  # an SVM is fitted on each; the first gives the score
-    flagged_only: bool  # outside the sample, test only what that SVM flags
+    suspects_first: bool = False  # begin with the tokens whose embeddings look worst
+    feature_sets: tuple[str, ...] = ()  # an SVM is fitted on each; the first gives the score
+    flagged_only: bool = False  # outside the sample, test only what that SVM flags
+    candidates: Callable[[Vocabulary, Ids, int], Ids] = lambda vocabulary, ids, seed: ids
+
+
+def random_half(vocabulary: Vocabulary, ids: Ids, seed: int) -> Ids:
+    """The paper's rule-based baseline: half of the tokens, less the commonest English words."""
+    half = np.sort(np.random.default_rng(seed).permutation(ids)[: len(ids) // 2])
+    return half[[vocabulary.texts[t].strip().lower() not in ENGLISH_STOP_WORDS for t in half]]
+
+
+def least_trained(vocabulary: Vocabulary, ids: Ids, seed: int) -> Ids:
+    """Magikarp's candidates."""
+    return np.sort(_worst_first(vocabulary, ids)[: math.ceil(MAGIKARP_SHARE * len(ids))])
 
 
 STRATEGIES: dict[StrategyName, Strategy] = {
-    "full": Strategy(True, ("extended", "no-logprob", "paper"), flagged_only=False),
-    "paper": Strategy(False, ("paper",), flagged_only=True),
-    "exhaustive": Strategy(False, (), flagged_only=False),
+    "full": Strategy(suspects_first=True, feature_sets=("extended", "no-logprob", "paper")),
+    "paper": Strategy(feature_sets=("paper",), flagged_only=True),
+    "exhaustive": Strategy(),
+    "random": Strategy(candidates=random_half),
+    "hunter": Strategy(),  # see hunter.py
+    "magikarp": Strategy(candidates=least_trained),
 }
 
 SUSPECTS = 64
+MAGIKARP_SHARE = 0.02
+HUNTER_ROUNDS = 20  # at most
 PCA_ROWS = 512
-# Arithmetic in a block: some seconds on a slow device of each kind.
-BLOCK_FLOPS = {"cpu": 3e12, "mps": 1e13, "cuda": 3e14}
-MAX_BLOCK = 8192
+MAX_BLOCK = 32768
 
 
-def block_size(probe: Probe, parameters: int, device_type: str) -> int:
+def block_size(probe: Probe, model: LanguageModel) -> int:
     # A probe that can fail only at the end of its reply also generates, and confirms, much more.
-    later_positions = 1.5 if probe.match == "starts" else probe.max_new_tokens
-    flops = 2 * parameters * (probe.positions + later_positions)
-    return int(np.clip(BLOCK_FLOPS[device_type] // flops, 8, MAX_BLOCK))
+    later_positions = 1.5 if probe.match in ("starts", "length") else probe.max_new_tokens
+    flops = 2 * model.module.num_parameters() * (probe.positions + later_positions)
+    return int(np.clip(block_flops(model.device, model.module.dtype) // flops, 8, MAX_BLOCK))
 
 
 def chosen_ids(settings: Settings, vocabulary: Vocabulary) -> Ids:
@@ -55,14 +75,24 @@ def plan_blocks(
         pieces = np.array_split(part, -(-len(part) // size)) if len(part) else []
         return [Block(stage=stage, ids=sorted(p.tolist()), fits_pca=fits_pca) for p in pieces]
 
-    blocks = []
-    if STRATEGIES[settings.strategy].suspects_first:
-        worst = ids[np.argsort(vocabulary.indicator[ids], kind="stable")]
-        blocks += cut("suspects", worst[:SUSPECTS])
+    if settings.strategy == "hunter":  # room for all tokens, and a short block in each round
+        return [Block(stage="hunt", ids=[])] * (len(ids) // size + HUNTER_ROUNDS + 2)
+    strategy = STRATEGIES[settings.strategy]
+    ids = strategy.candidates(vocabulary, ids, settings.seed)
+    blocks = cut("suspects", _worst_first(vocabulary, ids)[: SUSPECTS * strategy.suspects_first])
+    sample, rest, for_pca = draw_sample(ids, settings, classify)
+    blocks += cut("sample", sample[:for_pca], fits_pca=True) + cut("sample", sample[for_pca:])
+    return blocks + cut("screen", rest)
+
+
+def draw_sample(ids: Ids, settings: Settings, classify: bool = True) -> tuple[Ids, Ids, int]:
+    """The sample, the rest, and how many at the start of the sample the PCA is fitted on."""
     # Shuffled, so that every block takes about as long and the time left is a fair guess.
     shuffled = np.random.default_rng(settings.seed).permutation(ids)
     sampled = max(1, round(settings.sample_rate * len(ids))) if classify else 0
     for_pca = min(sampled, max(PCA_ROWS, 2 * settings.components))
-    blocks += cut("sample", shuffled[:for_pca], fits_pca=True)
-    blocks += cut("sample", shuffled[for_pca:sampled])
-    return blocks + cut("screen", shuffled[sampled:])
+    return shuffled[:sampled], shuffled[sampled:], for_pca
+
+
+def _worst_first(vocabulary: Vocabulary, ids: Ids) -> Ids:
+    return ids[np.argsort(vocabulary.indicator[ids], kind="stable")]

@@ -29,18 +29,23 @@ class Svm:
     @classmethod
     def fit(cls, inputs: Floats, failed: Flags, settings: Settings, constant: float) -> Self:
         gamma = 1 / (inputs.shape[1] * (float(inputs.var()) or 1))  # scikit-learn's "scale"
+        is_wide = inputs.shape[1] > max(len(inputs), 2048)  # then one large product is far faster
+        given = inputs
+        if is_wide:
+            rows = torch.from_numpy(inputs)
+            given = ((rows @ rows.T * gamma + constant) ** settings.svm_degree).numpy()
         # Without balanced weights, a class of a few percent is never predicted.
         svc = SVC(
-            kernel="poly",
+            kernel="precomputed" if is_wide else "poly",
             C=settings.svm_c,
             degree=settings.svm_degree,
             gamma=gamma,
             coef0=constant,
             class_weight="balanced",
             max_iter=MAX_ITERATIONS,
-        ).fit(inputs, failed)
+        ).fit(given, failed)
         terms = [svc.intercept_[0], constant, settings.svm_degree]
-        parts = (svc.support_vectors_ * gamma, svc.dual_coef_[0], terms)
+        parts = (inputs[svc.support_] * gamma, svc.dual_coef_[0], terms)
         return cls(*(torch.tensor(part, dtype=torch.float32) for part in parts))
 
     def shifted(self, amount: float) -> Self:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from engine.model import hardware
 from engine.model.loading import LanguageModel
 from engine.model.rows import Head
 from engine.probe import Probe
@@ -27,12 +26,11 @@ def choose_batching(model: LanguageModel, probe: Probe, head: Head, asked: int |
     in half precision, near-ties depend on the batch."""
     if asked:
         return Batching(asked, asked)
-    budget = hardware.free_memory(model.device) // 2
+    budget = model.free_memory() // 2
     if model.device.type == "cpu":
         budget = min(budget, CPU_BUDGET)
     config, size = model.config, model.module.dtype.itemsize
-    rows = len(model.module.get_input_embeddings().get_parameter("weight"))
-    logits = rows * 4
+    logits = model.rows * 4
     scores = 3 * config.num_attention_heads * probe.longest * size
     position = 24 * config.hidden_size * size + scores  # one layer's activations
     first_pass = head.cache_bytes(probe.positions) + probe.positions * position + 2 * logits

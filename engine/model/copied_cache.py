@@ -18,8 +18,7 @@ class CopiedHead:
         return self._first.fork([0] * count)
 
     def cache_bytes(self, positions: int) -> int:
-        layers = getattr(self._first.cache, "layers", [])
-        whole = sum(_tensor_bytes(vars(layer)) for layer in layers)
+        whole = sum(state.nbytes for state in _tensors(self._first.cache))
         # Twice, since growing or reordering a cache copies it.
         return 2 * whole * (self.length + positions) // self.length
 
@@ -34,9 +33,17 @@ class CopiedRows:
         return self.run(ids, 1)[:, -1]
 
     def run(self, ids: Tensor, last: int) -> Tensor:
-        output = self.model(
-            input_ids=ids, past_key_values=self.cache, use_cache=True, logits_to_keep=last
-        )
+        # A recurrent layer overwrites its state, which the backward pass needs as it was.
+        states = {state.untyped_storage().data_ptr() for state in _tensors(self.cache)}
+
+        def save(tensor: Tensor) -> Tensor:
+            is_state = tensor.untyped_storage().data_ptr() in states
+            return tensor.detach().clone() if is_state else tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+            output = self.model(
+                input_ids=ids, past_key_values=self.cache, use_cache=True, logits_to_keep=last
+            )
         self.cache = output.past_key_values
         logits: Tensor = output.logits
         return logits[:, -last:]
@@ -56,7 +63,7 @@ class CopiedRows:
         return parts
 
 
-def _tensor_bytes(state: object) -> int:
-    if isinstance(state, dict):
-        return sum(map(_tensor_bytes, state.values()))
-    return state.nbytes if isinstance(state, Tensor) else 0
+def _tensors(cache: Cache | None) -> list[Tensor]:
+    fields = [field for layer in getattr(cache, "layers", []) for field in vars(layer).values()]
+    states = (s for f in fields for s in (f.values() if isinstance(f, dict) else [f]))
+    return [state for state in states if isinstance(state, Tensor)]

@@ -1,5 +1,6 @@
 """Asks the model to repeat tokens, generating no more of a reply than its verdict needs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -25,12 +26,17 @@ Screen = Callable[[list[int], Callable[[], Tensor]], list[bool]]
 class Outcome:
     passed: bool
     reply: str  # as far as it was generated
+    lead: float  # the least by which one of its tokens beat the runner-up, in nats
 
 
 @dataclass
 class _Reply:
     token: int
     ids: list[int] = field(default_factory=list)
+    lead: float = math.inf
+
+
+Choice = tuple[int, float]  # a token, and its lead
 
 
 def every_row(ids: list[int], first_pass: Callable[[], Tensor]) -> list[bool]:
@@ -92,12 +98,13 @@ class Decoder:
                 parts, waiting = [], []
         return outcomes
 
+    @torch.inference_mode()
     def _first_step(
         self, ids: list[int], screen: Screen, outcomes: dict[int, Outcome]
     ) -> tuple[Rows, list[_Reply]]:
         rows = self.head.start(len(ids))
         prompts = self._tensor([self.spell([token, *self.probe.tail_ids]) for token in ids])
-        chosen: list[int] = []
+        chosen: list[Choice] = []
 
         def first_pass() -> Tensor:
             logits = rows.advance(prompts)
@@ -105,12 +112,12 @@ class Decoder:
             return logits
 
         wanted = screen(ids, first_pass)
-        doubtful = []
+        doubtful, is_repetition = [], self.probe.asks_for_the_token
         for row, token in enumerate(ids):
             if not wanted[row]:
                 continue
-            if chosen[row] == token and token not in self.probe.eos_ids:
-                outcomes[token] = Outcome(True, self.texts[token])
+            if chosen[row][0] == token and token not in self.probe.eos_ids and is_repetition:
+                outcomes[token] = Outcome(True, self.texts[token], chosen[row][1])
             else:
                 doubtful.append(row)
         replies = [_Reply(ids[row]) for row in doubtful]
@@ -122,24 +129,32 @@ class Decoder:
     def _finish(
         self, parts: list[Rows], waiting: list[list[_Reply]], outcomes: dict[int, Outcome]
     ) -> Steps[None]:
-        batches = parts[0].join(parts, room=self.probe.max_new_tokens - 1)
+        with torch.inference_mode():
+            batches = parts[0].join(parts, room=self.probe.max_new_tokens - 1)
         if len(batches) < len(waiting):
             waiting = [[reply for replies in waiting for reply in replies]]
         for rows, replies in zip(batches, waiting, strict=True):
             while replies:
-                logits = rows.advance(self._tensor([reply.ids[-1:] for reply in replies]))
-                order = _fewest_moves(self._settle(replies, _greedy(logits), outcomes))
-                if 0 < len(order) < len(replies):
-                    rows.keep(order)
-                replies = [replies[row] for row in order]
+                replies = self._next_step(rows, replies, outcomes)
                 yield
 
+    @torch.inference_mode()
+    def _next_step(
+        self, rows: Rows, replies: list[_Reply], outcomes: dict[int, Outcome]
+    ) -> list[_Reply]:
+        logits = rows.advance(self._tensor([reply.ids[-1:] for reply in replies]))
+        order = _fewest_moves(self._settle(replies, _greedy(logits), outcomes))
+        if 0 < len(order) < len(replies):
+            rows.keep(order)
+        return [replies[row] for row in order]
+
     def _settle(
-        self, replies: list[_Reply], chosen: list[int], outcomes: dict[int, Outcome]
+        self, replies: list[_Reply], chosen: list[Choice], outcomes: dict[int, Outcome]
     ) -> list[int]:
         """Adds a token to each reply, records the certain outcomes, and returns the open rows."""
-        ended = [token in self.probe.eos_ids for token in chosen]
-        for reply, token, stop in zip(replies, chosen, ended, strict=True):
+        ended = [token in self.probe.eos_ids for token, _ in chosen]
+        for reply, (token, lead), stop in zip(replies, chosen, ended, strict=True):
+            reply.lead = min(reply.lead, lead)
             if not stop:
                 reply.ids.append(token)
         texts = decode(self.model.tokenizer, [reply.ids for reply in replies])
@@ -150,17 +165,19 @@ class Decoder:
             if passed is None:
                 still_open.append(row)
             else:
-                outcomes[reply.token] = Outcome(passed, text)
+                outcomes[reply.token] = Outcome(passed, text, reply.lead)
         return still_open
 
     def _tensor(self, ids: list[list[int]]) -> Tensor:
         return torch.tensor(ids, device=self.model.device)
 
 
-def _greedy(logits: Tensor) -> list[int]:
-    best, tokens = logits.max(-1)
+def _greedy(logits: Tensor) -> list[Choice]:
+    best, tokens = logits.max(-1, keepdim=True)
+    leads = best.float() - logits.scatter_(1, tokens, -math.inf).amax(-1, keepdim=True)
+    logits.scatter_(1, tokens, best)  # as they were: a copy would cost as much as the search
     require_finite(best)
-    return tokens.tolist()
+    return list(zip(tokens[:, 0].tolist(), leads[:, 0].tolist(), strict=True))
 
 
 def _fewest_moves(kept: list[int]) -> list[int]:

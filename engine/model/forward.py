@@ -18,6 +18,7 @@ PATHS: dict[PathName, Callable[[PreTrainedModel, list[int]], Head]] = {
     "copied-cache": CopiedHead,
 }
 CHECK_ROWS = 2
+CUDA_CHECK_LENGTH = 256
 
 
 class Forward:
@@ -29,6 +30,9 @@ class Forward:
 
     def check(self, head_ids: list[int], longest: int) -> None:
         if longest > self._checked_length:
+            limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+            if self._model.device.type == "cuda":  # where a longer check costs less than another
+                longest = max(longest, min(CUDA_CHECK_LENGTH, limit or CUDA_CHECK_LENGTH))
             # Tokens of the head stand in for the token and the reply: they are surely runnable.
             filler = torch.tensor(head_ids, device=self._model.device)
             length = max(2, longest - len(head_ids))

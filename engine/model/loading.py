@@ -1,9 +1,10 @@
 """Loads a causal language model, after saying what it needs and checking that it fits."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from engine.model.forward import Forward
 from engine.model.kernels import use_fast_kernels
 from engine.model.source import Source
 from engine.progress import Reporter, gigabytes
-from engine.settings import DtypeName, Settings
+from engine.settings import DtypeName, Settings, parse_size
 from engine.steps import Steps
 
 # Room for the smallest useful batch, as a share of the weights and on top of them.
@@ -40,11 +41,32 @@ class LanguageModel:
     dtype: DtypeName
     stored_dtype: torch.dtype  # of the checkpoint
     folder: Path
+    adapter: Path | None  # a LoRA adapter on top of the model in `folder`
     forward: Forward
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
-        return self.module.device
+        """Where ids go in and logits come out."""
+        return next(self.module.get_input_embeddings().parameters()).device
+
+    @cached_property
+    def devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(weight.device for weight in self.module.parameters()))
+
+    @property
+    def embeddings(self) -> torch.Tensor:
+        """[rows, width]"""
+        layer: Any = self.module.get_input_embeddings()
+        matrix: torch.Tensor = layer.weight
+        return matrix
+
+    @property
+    def rows(self) -> int:
+        return len(self.embeddings)
+
+    def free_memory(self) -> int:
+        """For tensors that lie beside each layer, and so spread as the layers do."""
+        return len(self.devices) * min(map(hardware.free_memory, self.devices))
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -57,11 +79,12 @@ def fetch_model(
     """Checks and downloads the model. What it returns loads the weights, in one long step."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    device = hardware.choose_device(settings.device)
-    trust = settings.trust_remote_code
+    devices = hardware.choose_devices(settings.device)
+    hardware.set_limits(devices, parse_size(settings.max_memory) if settings.max_memory else None)
+    trust, base = settings.trust_remote_code, source.base
     with _explained(source):
-        revision = None if source.is_folder else source.revision
-        config = AutoConfig.from_pretrained(source.name, revision=revision, trust_remote_code=trust)
+        revision = None if base.is_folder else base.revision
+        config = AutoConfig.from_pretrained(base.name, revision=revision, trust_remote_code=trust)
         _require_causal(source, config)
         stored_dtype: Any = config.dtype
         with torch.device("meta"):
@@ -69,47 +92,62 @@ def fetch_model(
     parameters = skeleton.num_parameters()
     dtype = settings.dtype
     if dtype == "auto":
-        dtype = hardware.choose_dtype(device, parameters, stored_dtype)
-    _require_room(source, config, parameters, dtype, device, reporter)
+        dtype = hardware.choose_dtype(devices[0], parameters, stored_dtype)
+    devices = _find_room(source, config, parameters, dtype, devices, reporter)
     yield
 
-    folder = yield from download(source, trust, reporter)
+    folder = yield from download(base, trust, reporter)
     reporter.stage("load")
     yield
-    return partial(_load, source, folder, trust, device, dtype, stored_dtype or torch.float32)
+    return partial(_load, source, folder, trust, devices, dtype, stored_dtype or torch.float32)
 
 
 def _load(
     source: Source,
     folder: Path,
     trust: bool,
-    device: torch.device,
+    devices: list[torch.device],
     dtype: DtypeName,
     stored_dtype: torch.dtype,
 ) -> LanguageModel:
+    adapter = None if source.base is source else Path(source.name)
     with _explained(source):
         local: dict[str, Any] = {"trust_remote_code": trust, "local_files_only": True}
-        tokenizer = AutoTokenizer.from_pretrained(folder, **local)
+        tokenizer = AutoTokenizer.from_pretrained(
+            adapter if adapter and any(adapter.glob("tokenizer*")) else folder, **local
+        )
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{source.name} has no tokenizer files. Save the tokenizer there too.")
         # Eager attention is the one that applies soft caps and returns its patterns.
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=getattr(torch, dtype),
-            device_map={"": device},
             attn_implementation="eager",
             output_loading_info=True,
+            **_placement(devices),
             **local,
         )
+        if adapter:
+            loaded[0].load_adapter(str(adapter))
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{source.name} lacks weights that a causal language model needs, such as "
             f"{missing[0]}. Give a checkpoint that can generate text."
         )
+    if any(weight.is_meta for weight in module.parameters()):
+        raise InputError(f"{source.name} does not fit on these cards. Free some of their memory.")
     module.eval().requires_grad_(False)
     use_fast_kernels(module)
-    return LanguageModel(module, tokenizer, dtype, stored_dtype, folder, Forward(module))
+    gc.freeze()  # each sweep over the libraries' million objects would stall all threads for 0.5 s
+    return LanguageModel(module, tokenizer, dtype, stored_dtype, folder, adapter, Forward(module))
+
+
+def _placement(devices: list[torch.device]) -> dict[str, Any]:
+    if len(devices) == 1:
+        return {"device_map": {"": devices[0]}}
+    room = {device.index: hardware.free_memory(device) - WORKING_BYTES for device in devices}
+    return {"device_map": "balanced", "max_memory": room}
 
 
 def _require_causal(source: Source, config: PreTrainedConfig) -> None:
@@ -128,27 +166,38 @@ def _require_causal(source: Source, config: PreTrainedConfig) -> None:
         )
 
 
-def _require_room(
+def _find_room(
     source: Source,
     config: PreTrainedConfig,
     parameters: int,
     dtype: DtypeName,
-    device: torch.device,
+    devices: list[torch.device],
     reporter: Reporter,
-) -> None:
+) -> list[torch.device]:
+    """The first of `devices` if the model fits there, else all of them."""
     # A quantized checkpoint is counted at four bits, so that it is never refused wrongly.
     quantized = getattr(config, "quantization_config", None)
     weights = parameters * (0.5 if quantized else getattr(torch, dtype).itemsize)
-    needed, free = int(weights * (1 + WORKING_SHARE)) + WORKING_BYTES, hardware.free_memory(device)
+    needed = int(weights * (1 + WORKING_SHARE)) + WORKING_BYTES
+    if needed <= hardware.free_memory(devices[0]):
+        devices = devices[:1]
+    free = sum(map(hardware.free_memory, devices))
+    place = (
+        f"{len(devices)} cards have"
+        if devices[1:]
+        else f"{hardware.describe_device(devices[0])} has"
+    )
     size = f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
     facts = (
         f"{source.name} has {size} parameters and needs about {gigabytes(needed)} in {dtype}; "
-        f"{hardware.describe_device(device)} has {gigabytes(free)} free."
+        f"{place} {gigabytes(free)} free."
     )
     if needed > free:
         halve = "--dtype bfloat16, " if dtype == "float32" else ""
-        raise InputError(f"{facts} Use {halve}another --device or a smaller model.")
+        more = "a higher --max-memory, " if hardware.is_limited() else ""
+        raise InputError(f"{facts} Use {more}{halve}another --device or a smaller model.")
     reporter.note(facts)
+    return devices
 
 
 @contextmanager

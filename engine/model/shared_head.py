@@ -3,11 +3,14 @@
 It is an attention function registered with transformers, so the model's own code does the rest.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
+
+from engine.model.kernels.fused import triton_for
 
 NAME = "glitchprober_shared_head"
 
@@ -17,6 +20,7 @@ KeysValues = dict[nn.Module, tuple[Tensor, Tensor]]  # each [rows, kv heads, pos
 class SharedHead:
     def __init__(self, model: PreTrainedModel, ids: list[int]) -> None:
         self.model = model
+        self.last_mlp = _last_mlp(model)
         self.layers: KeysValues = {}
         self.length = 0
         first = SharedRows(self)
@@ -43,7 +47,7 @@ class SharedRows:
         self.layers: KeysValues = {}
         self.length = 0
         self._joined = False
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[tuple[int | None, torch.device], Tensor] = {}
 
     @torch.no_grad()
     def advance(self, ids: Tensor) -> Tensor:
@@ -54,13 +58,14 @@ class SharedRows:
         positions = torch.arange(start, start + ids.shape[1], device=ids.device)
         stock, model.config._attn_implementation = model.config._attn_implementation, NAME
         try:
-            logits: Tensor = model(
-                input_ids=ids,
-                position_ids=positions[None],
-                use_cache=False,
-                logits_to_keep=last,
-                shared_rows=self,
-            ).logits
+            with _last_position_only(self.head.last_mlp if last == 1 < ids.shape[1] else None):
+                logits: Tensor = model(
+                    input_ids=ids,
+                    position_ids=positions[None],
+                    use_cache=False,
+                    logits_to_keep=last,
+                    shared_rows=self,
+                ).logits
         finally:
             model.config._attn_implementation = stock
         self.length += ids.shape[1]
@@ -77,14 +82,18 @@ class SharedRows:
         device = self.head.model.device
         if not self._joined:  # most rows go: copy the few, and free the rest
             index = torch.tensor(order, device=device)
-            self.layers = {layer: (k[index], v[index]) for layer, (k, v) in self.layers.items()}
+            self.layers = {
+                layer: (_rows(keys, index), _rows(values, index))
+                for layer, (keys, values) in self.layers.items()
+            }
             return
         moves = [(place, row) for place, row in enumerate(order) if place != row]
         places, rows = torch.tensor(moves, dtype=torch.long, device=device).reshape(-1, 2).T
         for layer, (keys, values) in self.layers.items():
             if moves:
                 for cache in (keys, values):
-                    cache[places, :, : self.length] = cache[rows, :, : self.length]
+                    used = cache[:, :, : self.length]
+                    used.index_copy_(0, places.to(cache.device), _rows(used, rows))
             self.layers[layer] = keys[: len(order)], values[: len(order)]
 
     @classmethod
@@ -112,13 +121,35 @@ class SharedRows:
 
     def mask(self, scores: Tensor, window: int | None) -> Tensor:
         """What to add to scores [..., new, all positions] to hide the future and the far past."""
-        if window not in self._masks:
+        if (key := (window, scores.device)) not in self._masks:
             new, total = scores.shape[-2:]
             positions = torch.arange(total, device=scores.device)
             age = positions[-new:, None] - positions
             hidden = (age < 0) | (age >= (window or total))
-            self._masks[window] = scores.new_zeros(new, total).masked_fill_(hidden, -torch.inf)
-        return self._masks[window]
+            self._masks[key] = scores.new_zeros(new, total).masked_fill_(hidden, -torch.inf)
+        return self._masks[key]
+
+
+def _last_mlp(model: nn.Module) -> nn.Module | None:
+    layers = getattr(model.get_decoder(), "layers", None) or getattr(model.base_model, "h", [None])  # type: ignore[operator]
+    return getattr(layers[-1], "mlp", None)
+
+
+def _last_position_only(mlp: nn.Module | None) -> AbstractContextManager[object]:
+    """Nothing reads what the last layer's MLP makes of the other positions, unless it is hooked.
+    Adding the residual spreads its one position over them."""
+    if mlp is None or any(m._forward_hooks or m._forward_pre_hooks for m in mlp.modules()):
+        return nullcontext()
+
+    def cut(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        is_plain = len(inputs) == 1 and inputs[0].ndim == 3
+        return (inputs[0][:, -1:].contiguous(),) if is_plain else None
+
+    return mlp.register_forward_pre_hook(cut)
+
+
+def _rows(cache: Tensor, index: Tensor) -> Tensor:
+    return cache.index_select(0, index.to(cache.device))
 
 
 def _stack(parts: tuple[Tensor, ...], room: int) -> Tensor:
@@ -143,16 +174,30 @@ def shared_head_attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """Returns the output [rows, new, heads, width] and pattern [rows, heads, new, positions]."""
     rows, heads, new, width = query.shape
     kv_heads, shared = key.shape[1], shared_rows.head.length
     keys, values = shared_rows.extend(module, key, value)
     head_keys, head_values = shared_rows.head.layers.get(module) or (key[:, :, :0], value[:, :, :0])
+    scaling = width**-0.5 if scaling is None else scaling
+    is_plain = (
+        softcap is None
+        and s_aux is None
+        and shared + keys.shape[2] <= (sliding_window or torch.inf)
+        and values.shape[3] == width
+        and query.stride(3) == keys.stride(3) == values.stride(3) == 1
+    )
+    if is_plain and (kernels := triton_for(query, keys, values)):
+        is_read = bool(module._forward_hooks)  # only a hook looks at the pattern
+        fused: tuple[Tensor, Tensor | None] = kernels.attention(
+            query, (keys, values), (head_keys, head_values), scaling, is_read
+        )
+        return fused
 
     # Query heads that share a kv head go through each product together. Against the head, so do
     # all rows: one large product in place of many small ones.
-    query = query * (width**-0.5 if scaling is None else scaling)
+    query = query * scaling
     on_head = query.transpose(0, 1).reshape(kv_heads, -1, width) @ head_keys[0].mT
     on_own = query.reshape(rows, kv_heads, -1, width) @ keys.mT
     scores = torch.cat(  # [heads, rows, new, positions]

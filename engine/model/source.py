@@ -12,6 +12,7 @@ from huggingface_hub import constants, errors, hf_hub_download
 
 from engine.errors import InputError, first_line
 from engine.steps import Steps, in_background, result_of
+from profiles.reading import typed_path
 
 # Its warnings would be written over the app's screen.
 logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -20,6 +21,8 @@ logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")  # in order of preference
 SUPPORT_FILES = (
     "config.json",
+    "adapter_config.json",
+    "adapter_model.*",
     "generation_config.json",
     "tokenizer*",
     "vocab.*",
@@ -36,7 +39,14 @@ SUPPORT_FILES = (
 @dataclass(frozen=True)
 class Source:
     name: str  # a Hugging Face name, or an absolute path
-    revision: str  # the commit, or a fingerprint of the folder's files
+    revision: str  # the commit, or a fingerprint of the folder's files; see `base`
+
+    @property
+    def base(self) -> "Source":
+        """The model under a LoRA adapter, whose revision goes on with that model's revision and
+        name. Any other model is its own base."""
+        _, *base = self.revision.split(" ", 2)
+        return Source(base[1], base[0]) if base else self
 
     @property
     def is_folder(self) -> bool:
@@ -56,9 +66,13 @@ def resolve(model: str) -> Steps[Source]:
     model = model.strip()
     if not model:
         raise InputError("Name a model: a Hugging Face name or a folder.")
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    folder = typed_path(model)
     if folder.is_dir():
-        return Source(str(folder.resolve()), (yield from _fingerprint(folder)))
+        revision = yield from _fingerprint(folder)
+        if not (folder / "config.json").is_file():
+            base = yield from resolve(_base_name(folder))
+            revision += f" {base.revision} {base.name}"
+        return Source(str(folder.resolve()), revision)
     if folder.exists():
         raise InputError(f"{model} is a file. Give the folder that holds the model's config.json.")
     # This also falls back to the cached revision when there is no network.
@@ -69,9 +83,20 @@ def resolve(model: str) -> Steps[Source]:
         raise hub_refusal(model, error) from error
 
 
+def _base_name(adapter: Path) -> str:
+    file = adapter / "adapter_config.json"
+    try:
+        name = orjson.loads(file.read_bytes())["base_model_name_or_path"].strip()
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        name = ""
+    if not name or (Path(name).is_dir() and not Path(name, "config.json").is_file()):
+        raise InputError(f"{file} does not name a whole model in base_model_name_or_path.")
+    return str(name)
+
+
 def _fingerprint(folder: Path) -> Steps[str]:
     """Reads every byte, since a repair or a fine-tune may change a single row."""
-    if not (folder / "config.json").is_file():
+    if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         raise InputError(f"{folder} has no config.json, so it is not a transformers model folder.")
     digest = xxhash.xxh3_128()
     try:

@@ -1,6 +1,9 @@
 """Reads a model's vocabulary: each token's text, and whether testing it has a meaning."""
 
+from typing import Any
+
 import numpy as np
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from engine.model.indicator import embedding_indicator, looks_untrained
@@ -30,6 +33,12 @@ def decode(tokenizer: PreTrainedTokenizerBase, sequences: list[list[int]]) -> li
 def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     """Without the special tokens that the tokenizer would add."""
     batches = (texts[start : start + BATCH] for start in range(0, len(texts), BATCH))
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and not backend.truncation and not backend.padding:
+        encodings = (
+            backend.encode_batch_fast(batch, add_special_tokens=False) for batch in batches
+        )
+        return [encoding.ids for batch in encodings for encoding in batch]
     return [
         ids for batch in batches for ids in tokenizer(batch, add_special_tokens=False)["input_ids"]
     ]
@@ -37,8 +46,7 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[in
 
 def read_vocabulary(model: LanguageModel) -> Vocabulary:
     tokenizer = model.tokenizer
-    inputs = model.module.get_input_embeddings().get_parameter("weight")
-    rows = len(inputs)
+    inputs, rows = model.embeddings, model.rows
     pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
     known = [index for index in range(rows) if index in pieces]
 
@@ -63,8 +71,7 @@ def read_vocabulary(model: LanguageModel) -> Vocabulary:
             reasons[index] = "blank"
 
     testable = np.array([index not in reasons for index in range(rows)])
-    outputs = model.module.get_output_embeddings()
-    tied = outputs is not None and outputs.weight.data_ptr() == inputs.data_ptr()
+    tied = _was_tied(inputs, model.module.get_output_embeddings())
     indicator = embedding_indicator(inputs, tied, testable)
     return Vocabulary(
         texts=texts,
@@ -75,6 +82,15 @@ def read_vocabulary(model: LanguageModel) -> Vocabulary:
         template_ids=template_ids,
         beyond_matrix=sorted(index for index in pieces if index >= rows),
     )
+
+
+def _was_tied(inputs: Tensor, output_layer: Any) -> bool:
+    """By the values, since a repaired model is saved untied with most rows as they were."""
+    outputs = getattr(output_layer, "weight", None)
+    if outputs is None or outputs.shape != inputs.shape:
+        return False
+    ours, theirs = (matrix[:: len(inputs) // 256 + 1].float().cpu() for matrix in (inputs, outputs))
+    return bool((ours == theirs).all(1).float().mean() > 0.5)
 
 
 def _is_partial(text: str, piece: str) -> bool:

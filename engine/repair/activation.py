@@ -1,7 +1,7 @@
 """The paper's repair, Algorithm 2, and its fixed-factor baseline."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from engine.detect.features import FeatureReader, available_features
 from engine.errors import InputError
-from engine.model.batching import choose_batching
 from engine.model.hook_points import HookPoints
 from engine.repair.method import Method
 from engine.repair.neurons import Adjustment, NeuronPatch
@@ -119,22 +118,14 @@ class ActivationMethod(Method):
         if self.settings.variant == "authors":  # they read the gate before its activation
             points.activation = nn.Identity()
         names = [name for names in self._names.values() for name in names]
-        reader, head = (
-            FeatureReader(points, names, ["last"], probe),
-            model.forward.head(probe.head_ids),
-        )
         sums: dict[str, Tensor] = {}
 
         def sink(_: str, name: str, values: Tensor) -> None:
-            both = torch.stack([values.sum(0), (values > self.settings.threshold).sum(0)])
-            sums[name] = both + sums.get(name, 0)
+            both = torch.stack([values.float().sum(0), (values > self.settings.threshold).sum(0)])
+            sums[name] = both.to(model.device) + sums.get(name, 0)
 
-        size = choose_batching(model, probe, head, None).first_pass
-        for start in range(0, len(tokens), size):
-            self.workshop.job.stage("calibrate", start, len(tokens))
-            prompts = [[token, *probe.tail_ids] for token in tokens[start : start + size]]
-            ids = torch.tensor(prompts, device=model.device)
-            reader.read(partial(head.start(len(ids)).advance, ids), sink)
+        for done in FeatureReader(points, names, ["last"], probe).read_all(model, tokens, sink):
+            self.workshop.job.stage("calibrate", done, len(tokens))
             yield
         return {name: Statistics(*(both / len(tokens))) for name, both in sums.items()}
 

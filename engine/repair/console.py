@@ -15,7 +15,7 @@ from engine.repair.method import Method
 from engine.repair.patch import Patch, PatchedHead
 from engine.repair.workshop import Workshop
 from engine.residence import model_of
-from engine.runs.fixes import Fix, Repair, finished_fixes
+from engine.runs.fixes import Fix, Repair, finished_fixes, kept_text
 from engine.runs.results import Results
 from engine.settings import FixSettings, Settings
 from engine.steps import Steps
@@ -30,8 +30,8 @@ def answer(
 ) -> Steps[None]:
     """`spec` is the probe to ask with, if it is not one of the run's own."""
     model = yield from model_of(results.run, execution, job)
-    workshop = Workshop(model, results, [], job)
-    own = {probe.name: probe for probe in [*results.manifest.confirmation, results.manifest.probe]}
+    workshop = Workshop(model, results, kept_text(results.run), job)
+    own = {probe.name: probe for probe in reversed(results.manifest.probes)}
     probe = (
         compile_probe(spec, model) if spec else own[question.probe or results.manifest.probe.name]
     )

@@ -50,14 +50,18 @@ class Contexts:
     def __len__(self) -> int:
         return len(self.ids)
 
+    def part(self, for_check: bool) -> "Contexts":
+        """The quarter to check, or the rest to train on. They are taken in runs, so that each
+        text is in both."""
+        chosen = (np.arange(len(self)) % 12 < 3) == for_check
+        return Contexts(self.ids[chosen], self.is_real[chosen])
+
     @staticmethod
-    def pool(parts: list["Contexts"], for_check: bool) -> "Contexts":
-        """Of each part, the three quarters to train on or the quarter to check. They are taken
-        in runs, so that each text is in both."""
-        chosen = (np.arange(len(parts[0])) % 12 >= 9) == for_check
+    def pool(parts: list["Contexts"], each: int) -> "Contexts":
+        """That many of each part, repeated where it has fewer."""
         return Contexts(
-            np.concatenate([part.ids[chosen] for part in parts]),
-            np.concatenate([part.is_real[chosen] for part in parts]),
+            np.concatenate([np.resize(part.ids, (each, part.ids.shape[1])) for part in parts]),
+            np.concatenate([np.resize(part.is_real, each) for part in parts]),
         )
 
 
@@ -73,8 +77,8 @@ class Library:
         return max([*shares, float(self.written["share"][token]) if self.written else 0])
 
     def contexts(self, token: int, count: int, invent: bool) -> Contexts:
-        """That many, or none. Real occurrences from each text in turn; with
-        `invent`, also the places in the model's writing where the token is likeliest."""
+        """At most that many. Real occurrences from each text in turn; with `invent`, also
+        the places in the model's writing where the token is likeliest."""
         random, sources = np.random.default_rng(token), []
         for text in self.real:
             sources.append(
@@ -84,7 +88,7 @@ class Library:
             places = self.written["places"][token].astype(np.int64)
             sources.append(self.written["ids"][places[:, None] + np.arange(-BEFORE, AFTER + 1)])
         ranks = np.concatenate([np.arange(len(source)) for source in sources])
-        order = np.resize(np.argsort(ranks, kind="stable"), count if len(ranks) else 0)
+        order = np.argsort(ranks, kind="stable")[:count]
         found: Ids = np.concatenate(sources)[order]
         found[:, BEFORE] = token
         return Contexts(found, order < sum(map(len, sources[: len(self.real)])))

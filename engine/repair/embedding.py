@@ -10,30 +10,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.detect.prompts import compile_probe
+from engine.detect.prompts import compile_probe, encode_tail
 from engine.model.loading import LanguageModel
 from engine.probe import Probe
 from engine.repair.contexts import AFTER, Anchors, Contexts
-from engine.repair.method import CHECK_CONTEXTS, COMMON, TOKEN_COST_LIMIT, Method, harm_reason
+from engine.repair.method import CHECK_CONTEXTS, TOKEN_COST_LIMIT, Method, harm_reason
 from engine.repair.patch import Patch, changed_embeddings
 from engine.repair.spelling import Speller
-from engine.repair.training import Hold, Lesson, Recipe, Training
+from engine.repair.training import Answers, Hold, Lesson, Recipe, Training
 from engine.runs.fixes import Repair
 from engine.steps import Steps
 from profiles.lessons import load_lessons
 
 # Small steps, held to the token's behaviour in its contexts.
-HELD = Recipe(steps=60, least_steps=20, streak=8, rate=0.04, memory=0.995)
+HELD = Recipe(steps=54, least_steps=20, streak=8, rate=0.04, memory=0.995)
 # For an untrained row, which has no behaviour to keep. Only long spellings take all the steps.
-FREE = Recipe(steps=360, least_steps=20, streak=12, rate=0.5, memory=0.9)
+FREE = Recipe(steps=360, least_steps=20, streak=12, rate=0.5, memory=0.9, closes=True)
 # An untrained token that has no spelling is emitted only from a row many times the usual norm.
 BOLD = Recipe(steps=200, least_steps=60, streak=20, rate=5, memory=0.9)
 
 HOLD_CONTEXTS = 3 * CHECK_CONTEXTS
-AIM = 0.03  # KL right after a token, in nats, that training steers for
+AIM = 0.065  # KL right after a rare token, in nats, that training steers for
+RARE = 5e-6  # a frequency
 RETREATS = (1, 0.7, 0.45)  # shares of the learned change to try, until one does no harm
 BARELY_TRAINED = 0.1  # an indicator under which a token is unlikely to be emitted at all
-LONGEST_SPELLING = 8
+LONGEST_SPELLING, LONGEST_BARE = 8, 3
 CHECKS_TO_PASS = 0.8
 
 
@@ -68,15 +69,19 @@ class Attempt:
 class EmbeddingMethod(Method):
     def prepare(self, tokens: list[int]) -> Steps[None]:
         self._library = yield from self.workshop.library(tokens)
-        if "lessons" not in (held := self.workshop.job.held):
-            lessons = []
-            for spec in load_lessons().training_prompts():
-                probe = compile_probe(spec, self.model)
-                lessons.append(Lesson(self.model.forward.head(probe.head_ids), probe.tail_ids))
-                yield
-            held["lessons"] = lessons
+        if (courses := self.workshop.resident.courses) is None:
+            courses = []
+            for course in load_lessons().courses():
+                courses.append([])
+                for spec, ending in course:
+                    probe = compile_probe(spec, self.model)
+                    head = self.model.forward.head(probe.head_ids)
+                    closing = encode_tail(self.model.tokenizer, ending)[0]
+                    courses[-1].append(Lesson(head, probe.tail_ids, closing))
+                    yield
+            self.workshop.resident.courses = courses
         typical = self._rows(self.workshop.common_words).norm(dim=1).median()
-        self._training = Training(self.model, held["lessons"], float(typical), self.report)
+        self._training = Training(self.model, courses, float(typical), self.report)
 
     def patch(self, repairs: list[Repair]) -> Patch:
         return EmbeddingPatch(self.model, repairs)
@@ -97,9 +102,8 @@ class EmbeddingMethod(Method):
                 if answers := {t: a.answer for t, a in turn.items() if a.recipe is recipe}:
                     rows = yield from self._learn(answers, recipe, contexts)
                     tried = yield from self._check_harm(answers, rows, contexts, recipe is HELD)
-                    repairs |= {
-                        repair.id: repair for repair in (yield from self._check_help(tried))
-                    }
+                    for repair in (yield from self._check_help(tried)):
+                        repairs[repair.id] = _with_history(repair, repairs.get(repair.id))
             attempts = {token: attempts[token] for token in turn if repairs[token].reason}
         return [repairs[token] for token in block]
 
@@ -114,7 +118,7 @@ class EmbeddingMethod(Method):
                 yield from [*spelled, Attempt(BOLD, [token])]
             else:
                 yield from [Attempt(FREE, [token]), *spelled, Attempt(BOLD, [token])]
-        if len(contexts):
+        if len(contexts.part(for_check=False)):
             yield Attempt(HELD, [token])
 
     def _learn(
@@ -122,14 +126,22 @@ class EmbeddingMethod(Method):
     ) -> Steps[Tensor]:
         hold = None
         if recipe is HELD:
-            held = Contexts.pool([contexts[token] for token in answers], for_check=False)
+            held = Contexts.pool(
+                [contexts[t].part(for_check=False) for t in answers], HOLD_CONTEXTS
+            )
             aims = [_aim(self._library.share(token)) for token in answers]
             anchors = yield from Anchors.of(self.model, self.workshop.text_head, held, positions=1)
             written = self._library.written
             whitening = torch.from_numpy(written["whitening"]) if written else None
             hold = Hold(anchors, HOLD_CONTEXTS, torch.tensor(aims), whitening)
         start = torch.stack([self._rows(answer).mean(0) for answer in answers.values()])
-        return (yield from self._training.learn(answers, start, recipe, hold))
+        options = {t: self._answers(t) if recipe is HELD else [a] for t, a in answers.items()}
+        return (yield from self._training.learn(options, start, recipe, hold))
+
+    def _answers(self, token: int) -> Answers:
+        """After a quote, a model would rather write a word without its leading space."""
+        bare = encode_tail(self.model.tokenizer, self.workshop.vocabulary.texts[token].strip())
+        return [[token], *[bare] * (bare != [token] and 0 < len(bare) <= LONGEST_BARE)]
 
     def _check_harm(
         self,
@@ -144,7 +156,8 @@ class EmbeddingMethod(Method):
         original = self._rows(ids)
         met = [token for token in ids if len(contexts[token])]
         if met:
-            kept_back = Contexts.pool([contexts[token] for token in met], for_check=True)
+            unseen = [contexts[t].part(for_check=True) if is_held else contexts[t] for t in met]
+            kept_back = Contexts.pool(unseen, CHECK_CONTEXTS)
             anchors = yield from Anchors.of(self.model, self.workshop.text_head, kept_back, AFTER)
         repairs: dict[int, Repair] = {}
         todo = ids
@@ -179,7 +192,7 @@ class EmbeddingMethod(Method):
                 passes[token] += outcome.passed
         return [
             repair.left_alone(
-                f"no harmless patch helps: the last passed {passes[repair.id]} of {total} checks"
+                f"no harmless patch helps: it passed {passes[repair.id]} of {total} checks"
             )
             if passes.get(repair.id, total) < CHECKS_TO_PASS * total
             else repair
@@ -201,7 +214,14 @@ class EmbeddingMethod(Method):
         return Speller(self.workshop.results, self.workshop.encode)
 
 
+def _with_history(repair: Repair, earlier: Repair | None) -> Repair:
+    """A token that is left alone keeps the reason of each attempt."""
+    if repair.reason and earlier and earlier.reason:
+        return repair.left_alone(f"{earlier.reason}; then {repair.reason}")
+    return repair
+
+
 def _aim(share: float) -> float:
     """Frequent tokens make up most of what follows a patch in real text, so they may move least."""
-    share = max(share, COMMON)
-    return min(AIM * math.sqrt(COMMON / share), 0.3 * TOKEN_COST_LIMIT / share)
+    share = max(share, RARE)
+    return min(AIM * math.sqrt(RARE / share), 0.3 * TOKEN_COST_LIMIT / share)

@@ -3,12 +3,12 @@
 import time
 from pathlib import Path
 
-from engine.detect.strategies import BLOCK_FLOPS
 from engine.errors import JobError
-from engine.model.hardware import is_out_of_memory, used_memory
+from engine.model.hardware import block_flops, is_out_of_memory, used_memory
 from engine.repair import saving
 from engine.repair.activation import ActivationMethod, RuleMethod
 from engine.repair.embedding import EmbeddingMethod
+from engine.repair.finetune import FinetuneMethod
 from engine.repair.method import Method
 from engine.repair.scorecard import score
 from engine.repair.split import SplitMethod
@@ -25,8 +25,10 @@ METHODS: dict[MethodName, type[Method]] = {
     "activation": ActivationMethod,
     "rule": RuleMethod,
     "split": SplitMethod,
+    "finetune": FinetuneMethod,
 }
 MAX_BLOCK = 256
+CACHED_PER_TOKEN = 900  # its contexts and gradients take as much memory as so many positions
 POSITIONS_PER_TOKEN = 350  # about what one repair costs, against a scan block's budget
 
 
@@ -37,6 +39,7 @@ def run_fix(
     if folder:
         saving.require_savable(model)
     fix = Fix(results.run, plan.name)
+    fix.write_plan(plan)
     method = METHODS[plan.settings.method](
         Workshop(model, results, plan.keep, job), fix, plan.settings
     )
@@ -59,13 +62,21 @@ def run_fix(
         job.stage("save", 1, 1)
 
 
+def _block_size(method: Method) -> int:
+    """Tokens that are repaired together."""
+    model = method.model
+    flops = 2 * model.module.num_parameters() * POSITIONS_PER_TOKEN
+    by_time = block_flops(model.device, model.module.dtype) // flops
+    by_memory = model.free_memory() // method.workshop.text_head.cache_bytes(CACHED_PER_TOKEN)
+    return int(max(min(by_time, by_memory // 8 * 8 or by_memory, MAX_BLOCK), 1))
+
+
 def _repair_all(method: Method, tokens: list[int], job: Job) -> Steps[list[Repair]]:
     model, fix = method.model, method.fix
     repairs: list[Repair] = []
     while stored := fix.read_repairs(f"block-{len(repairs):06d}"):
         repairs += stored
-    flops = 2 * model.module.num_parameters() * POSITIONS_PER_TOKEN
-    size = int(min(max(BLOCK_FLOPS[model.device.type] // flops, 1), MAX_BLOCK))
+    size = _block_size(method)
     began, resumed_at = time.monotonic(), len(repairs)
     job.stage("repair", len(repairs), len(tokens))
     while block := tokens[len(repairs) : len(repairs) + size]:

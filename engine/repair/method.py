@@ -11,9 +11,9 @@ from engine.steps import Steps
 
 # In nats. They are measured on few contexts, so they lie well inside what must hold on unseen
 # text: 0.15 right after any one patched token, 0.05 on average, and 0.1% overall.
-NEXT_TOKEN_LIMIT = 0.08  # right after one token; half of that after a common one
+NEXT_TOKEN_LIMIT, AFTER_COMMON_LIMIT = 0.11, 0.04  # right after one token
 COMMON = 2.5e-5  # a frequency
-MEAN_NEXT_LIMIT = 0.025  # the mean of those, weighted by frequency
+MEAN_NEXT_LIMIT = 0.035  # the mean of those, weighted by frequency
 MEAN_NEXT_SLACK = 1e-6  # frequency times excess: a few rare tokens make no mean to speak of
 TOKEN_COST_LIMIT = 4e-5  # one token's harm over the positions after it, times its frequency
 TOTAL_COST_LIMIT = 5e-4  # the sum of those
@@ -50,7 +50,7 @@ class Method(ABC):
 
 
 def harm_reason(repair: Repair) -> str | None:
-    limit = NEXT_TOKEN_LIMIT / (2 if repair.share > COMMON else 1)
+    limit = AFTER_COMMON_LIMIT if repair.share > COMMON else NEXT_TOKEN_LIMIT
     if not repair.next_nats <= limit:
         return f"harm: predictions right after it move by {repair.next_nats:.3f} nats"
     if not repair.cost <= TOKEN_COST_LIMIT:

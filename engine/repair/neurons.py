@@ -23,10 +23,10 @@ class Adjustment:
     alpha: float
 
     def apply(self, values: Tensor, settings: FixSettings) -> Tensor:
-        down, raised = self.down, values
+        up, down, raised = self.up.to(values.device), self.down.to(values.device), values
         if settings.variant == "authors":
             down, raised = down & (values > settings.threshold), values.abs()
-        return torch.where(self.up, raised + self.beta, values.where(~down, values / self.alpha))
+        return torch.where(up, raised + self.beta, values.where(~down, values / self.alpha))
 
 
 class NeuronPatch(Patch):
@@ -54,7 +54,8 @@ class NeuronPatch(Patch):
 
         def replace(original: Tensor, hook: Any) -> Tensor:
             adjusted = self._neurons(hook.name, original, seen)
-            return torch.where(active.view(*original.shape[:-1], 1), adjusted, original)
+            where = active.view(*original.shape[:-1], 1).to(original.device)
+            return torch.where(where, adjusted, original)
 
         outputs = {f"{name.rpartition('.')[0]}.hook_post" for name in self._adjustments}
         hooks: dict[str, Any] = dict.fromkeys(self._adjustments, remember)

@@ -23,6 +23,11 @@ OLDER_TOKENIZER_FILES = ("merges.txt", "vocab.*", "*.model", "tekken.json", "*.t
 
 
 def require_savable(model: LanguageModel) -> None:
+    if model.adapter:
+        raise InputError(
+            "A LoRA adapter has no embedding matrix of its own to save. Leave out --save, or merge "
+            "it into its base model with peft, then scan and fix that."
+        )
     if getattr(model.module.config, "quantization_config", None):
         raise InputError(
             "This checkpoint is quantized, and cannot be written back as it was. Leave out --save, "

@@ -25,7 +25,7 @@ def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecar
     random = np.random.default_rng(method.settings.seed + 1)
     normal = random.permutation(np.flatnonzero(results.verdicts == Verdict.normal))
     normal_ids = normal[:NORMAL_TOKENS].tolist()
-    probes = [manifest.probe, *manifest.confirmation]
+    probes = manifest.probes
     samples = losses.samples(workshop, real_texts("score"), patch.ids)
     parts = len(probes) + len(samples)
 

@@ -16,7 +16,7 @@ DAMPING = 0.05
 def whitening(model: LanguageModel, head: Head, passages: Tensor) -> Steps[Tensor]:
     """[width, width]: the inverse square root of the Fisher information of an input row, taken on
     the model's own `passages`. Steps through it go where ordinary predictions move least."""
-    width = model.module.get_input_embeddings().get_parameter("weight").shape[1]
+    width = model.embeddings.shape[1]
     fisher = torch.zeros(width, width, device=model.device)
     count = -(-SAMPLES_PER_DIMENSION * width // passages.shape[1])
     for ids in passages[:count].to(model.device).split(BATCH):

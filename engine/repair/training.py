@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import cycle
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +14,9 @@ from engine.repair.contexts import Anchors
 from engine.repair.patch import leading_rows
 from engine.steps import Steps
 
+Answers = list[list[int]]  # ways to write a token's text
+Task = tuple[int, list[int]]  # a token, and the answer to teach
+
 
 @dataclass(frozen=True)
 class Lesson:
@@ -19,6 +24,7 @@ class Lesson:
 
     head: Head
     tail_ids: list[int]
+    closing: int  # the token that follows the answer
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Recipe:
     streak: int  # lessons passed in a row, each before its own step, that make a token done
     rate: float  # of the first step, as a share of a typical row's norm
     memory: float  # Adam's second beta
+    closes: bool = False  # also learn where the answer ends
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,9 @@ class Hold:
 
 MOMENTUM, AVERAGING = 0.7, 0.75
 SURE = 0.4  # loss under which a lesson counts as passed: two chances in three
-CONTEXTS_PER_STEP = 2
+LEAST_TURNS = 0.2  # the share of steps that a course gets even when it is passed
+TRIAL_LESSONS = 2
+CONTEXTS_PER_STEP = 4
 FIRST_WEIGHT = 10.0  # of the KL against the lesson's loss
 REAL_TEXT_WEIGHT = 0.1
 MAX_STRETCH = 30.0
@@ -71,35 +80,57 @@ class _Adam:
         return vectors if self._whitening is None else vectors @ self._whitening
 
 
+class _Timetable:
+    """Gives each course a share of the steps that follows how hard the batch finds it."""
+
+    def __init__(self, courses: list[list[Lesson]]) -> None:
+        self._courses = [cycle(lessons) for lessons in courses]
+        self._difficulty, self._credit = np.ones(len(courses)), np.zeros(len(courses))
+
+    def next_lesson(self) -> tuple[int, Lesson]:
+        shares = (self._difficulty / self._difficulty.sum()).clip(LEAST_TURNS)
+        self._credit += shares / shares.sum()
+        course = int(self._credit.argmax())
+        self._credit[course] -= 1
+        return course, next(self._courses[course])
+
+    def record(self, course: int, losses: Tensor) -> None:
+        missed = 1e-3 + float((1 - (-losses.nan_to_num(torch.inf)).exp()).mean())
+        self._difficulty[course] += 0.5 * (missed - self._difficulty[course])
+
+
 class Training:
     def __init__(
         self,
         model: LanguageModel,
-        lessons: list[Lesson],
+        courses: list[list[Lesson]],
         typical_norm: float,
         report: Callable[[float], None],
     ) -> None:
-        self._model, self._lessons, self._norm, self._report = model, lessons, typical_norm, report
+        self._model, self._courses, self._norm, self._report = model, courses, typical_norm, report
 
     def learn(
-        self, answers: dict[int, list[int]], start: Tensor, recipe: Recipe, hold: Hold | None
+        self, answers: dict[int, Answers], start: Tensor, recipe: Recipe, hold: Hold | None
     ) -> Steps[Tensor]:
         """Rows [tokens, width] with which the model gives each token's answer. A token leaves the
         batch when it is done."""
-        adam, tasks = (
-            _Adam(start, recipe.memory, hold.whitening if hold else None),
-            list(answers.items()),
-        )
-        streak, drift, weight = start.new_zeros(3, len(tasks))
+        adam = _Adam(start, recipe.memory, hold.whitening if hold else None)
+        tasks = []
+        for course in self._courses:
+            tasks.append((yield from self._easiest(course, answers, start)))
+        stretches = [self._stretch([answer[0] for _, answer in each]) for each in tasks]
+        streak, drift, weight = start.new_zeros(3, len(answers))
         weight += FIRST_WEIGHT
         aims = hold.aims.to(start.device) if hold else torch.ones_like(drift)
-        stretch = self._stretch([answer[0] for answer in answers.values()])
-        active = torch.arange(len(tasks), device=start.device)
+        active = torch.arange(len(answers), device=start.device)
+        timetable = _Timetable(self._courses)
         for step in range(recipe.steps):
             chosen, rows = active.tolist(), adam.rows[active].requires_grad_()
-            lesson = self._lessons[step % len(self._lessons)]
+            course, lesson = timetable.next_lesson()
+            closing = [lesson.closing] * recipe.closes
+            asked = [(tasks[course][n][0], tasks[course][n][1] + closing) for n in chosen]
             with torch.enable_grad():
-                loss = self._copy_loss(lesson, [tasks[n] for n in chosen], rows, stretch[active])
+                loss = self._copy_loss(lesson, asked, rows, stretches[course][active])
                 [gradient] = torch.autograd.grad(loss.sum(), rows)
                 if hold:
                     moved, penalty = _harm(hold, chosen, rows, step)
@@ -107,6 +138,7 @@ class Training:
                     drift[active] = drift[active].lerp(moved.detach(), 0.3)
                     weight[active] *= (drift[active] / aims[active]).clamp(0.5, 2) ** 0.3
             adam.step(active, gradient, recipe.rate * self._norm * (1 - 0.7 * step / recipe.steps))
+            timetable.record(course, loss.detach())
             streak[active] = (streak[active] + 1) * (loss.detach() < SURE)
             if step + 1 >= recipe.least_steps:
                 active = active[((streak < recipe.streak) | (drift > 1.5 * aims))[active]]
@@ -116,8 +148,25 @@ class Training:
                 break
         return adam.averaged
 
+    def _easiest(
+        self, course: list[Lesson], answers: dict[int, Answers], start: Tensor
+    ) -> Steps[list[Task]]:
+        """Each token with the answer that the model is nearest to giving in this course."""
+        options = [(n, (t, a)) for n, (t, all_) in enumerate(answers.items()) for a in all_]
+        losses = start.new_zeros(len(options))
+        for lesson in course[:TRIAL_LESSONS] if len(options) > len(answers) else ():
+            for first in range(0, len(options), len(answers)):
+                numbers, tasks = zip(*options[first : first + len(answers)], strict=True)
+                with torch.no_grad():
+                    losses[first : first + len(tasks)] += self._copy_loss(
+                        lesson, list(tasks), start[list(numbers)], start.new_ones(len(tasks), 1)
+                    )
+                yield
+        best = {options[k][0]: options[k][1] for k in losses.argsort(descending=True).tolist()}
+        return [best[number] for number in range(len(answers))]
+
     def _copy_loss(
-        self, lesson: Lesson, tasks: list[tuple[int, list[int]]], rows: Tensor, stretch: Tensor
+        self, lesson: Lesson, tasks: list[Task], rows: Tensor, stretch: Tensor
     ) -> Tensor:
         """[tokens]: cross-entropy of the whole answer."""
         ids, answers = zip(*tasks, strict=True)
@@ -142,7 +191,8 @@ class Training:
         own = outputs[targets].float()
         distances = torch.cat([torch.cdist(own, part.float()) for part in outputs.split(8192)], 1)
         usual = distances.median(1, keepdim=True).values
-        return (0.5 * usual / distances.clamp(min=1e-9)).clamp(1, MAX_STRETCH)
+        stretch = (0.5 * usual / distances.clamp(min=1e-9)).clamp(1, MAX_STRETCH)
+        return stretch.to(self._model.device)
 
 
 def _harm(hold: Hold, chosen: list[int], rows: Tensor, step: int) -> tuple[Tensor, Tensor]:

@@ -27,8 +27,9 @@ class Workshop:
     def __init__(self, model: LanguageModel, results: Results, keep: list[str], job: Job) -> None:
         self.model, self.results, self.job = model, results, job
         self.run, self.manifest, self.vocabulary = results.run, results.manifest, results.vocabulary
-        self._keep = keep
-        longest = max([self.manifest.probe, *self.manifest.confirmation], key=lambda p: p.longest)
+        assert job.held.resident
+        self.resident, self._keep = job.held.resident, keep
+        longest = max(self.manifest.probes, key=lambda p: p.longest)
         model.forward.check(longest.head_ids, longest.longest)
 
     @cached_property
@@ -49,10 +50,10 @@ class Workshop:
 
     def library(self, tokens: list[int]) -> Steps[Library]:
         """Text in which to look for these tokens. The model writes its share once for each run."""
-        if "streams" not in self.job.held:
+        if self.resident.streams is None:
             texts = real_texts("hold").values()
-            self.job.held["streams"] = [Stream.of(self.model, pieces) for pieces in texts]
-        real = [Stream.of(self.model, self._keep)] * bool(self._keep) + self.job.held["streams"]
+            self.resident.streams = [Stream.of(self.model, pieces) for pieces in texts]
+        real = [Stream.of(self.model, self._keep)] * bool(self._keep) + self.resident.streams
         if self.vocabulary.looks_untrained[tokens].all():
             return Library(real, None)
         if (written := self.run.read("fixes/writing")) is None:

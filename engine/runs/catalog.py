@@ -17,6 +17,7 @@ from engine.runs.folder import Run, chunk, unpack
 from engine.settings import EXECUTION_SETTINGS, Settings
 from engine.vocabulary import Verdict
 from profiles.probe import ProbeSpec
+from profiles.reading import typed_path
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Overview:
 
 def runs_folder() -> Path:
     home = os.environ.get("GLITCHPROBER_HOME") or user_data_path("glitchprober", appauthor=False)
-    return Path(home).expanduser().absolute() / "runs"
+    return typed_path(home).absolute() / "runs"
 
 
 def run_for(model: str, revision: str, settings: Settings, probe: ProbeSpec, fresh: bool) -> Run:
@@ -111,6 +112,11 @@ def state_of(run: Run, progress: Progress | None, labelled: bool) -> State:
     return "failed" if reported == "failed" else "interrupted"
 
 
+def scan_is_complete(run: Run) -> bool:
+    blocks = range(len(run.manifest.blocks))
+    return all(run.read(chunk("labels", block)) for block in blocks) and is_scored(run)
+
+
 def is_scored(run: Run) -> bool:
     if not run.manifest.hook_points:
         return True
@@ -135,4 +141,4 @@ def delete_run(run: Run) -> None:
 
 
 def _absolute(text: str) -> Path:
-    return Path(os.path.expanduser(text)).resolve()  # noqa: PTH111 (pathlib's raises on ~unknown)
+    return typed_path(text).resolve()

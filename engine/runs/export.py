@@ -4,16 +4,14 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterator
-from typing import BinaryIO, Literal
+from collections.abc import Iterator
+from typing import BinaryIO
 
 import orjson
 
 from engine.escapes import visible
 from engine.runs.results import Results
 from engine.vocabulary import Verdict
-
-Format = Literal["jsonl", "csv"]
 
 # What a spreadsheet would run as a formula, turn into a number, date or truth value, or trim.
 _NOT_READ_AS_TEXT = re.compile(
@@ -78,9 +76,3 @@ def _cell(value: object) -> object:
         shown = visible(value)
         return f"'{shown}" if _NOT_READ_AS_TEXT.match(shown) else shown
     return value
-
-
-WRITERS: dict[Format, Callable[[Results, BinaryIO], None]] = {
-    "jsonl": write_jsonl,
-    "csv": write_csv,
-}

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from engine.runs.folder import Run, pack, unpack
 from engine.runs.results import Results
 from engine.settings import FixSettings, expand_ranges
-from engine.vocabulary import Floats, Verdict
+from engine.vocabulary import Floats
 
 
 class FixPlan(BaseModel, frozen=True):
@@ -110,6 +110,12 @@ class Fix:
         rows = dict(zip(stored["ids"].tolist(), stored["rows"], strict=True))
         return [Repair(**about, row=rows.get(about["id"])) for about in unpack(stored["about"])]
 
+    def write_plan(self, plan: FixPlan) -> None:
+        self.run.write_record(self.file("plan"), plan)
+
+    def read_plan(self) -> FixPlan | None:
+        return self.run.read_record(self.file("plan"), FixPlan)
+
     def write_scorecard(self, scorecard: Scorecard) -> None:
         self.run.write_record(self.file("scorecard"), scorecard)
 
@@ -119,13 +125,20 @@ class Fix:
 
 def tokens_to_fix(results: Results, settings: FixSettings) -> list[int]:
     """The worst first."""
-    chosen = results.failed if settings.tokens == "failed" else results.verdicts == Verdict.glitch
-    if settings.tokens == "undertrained":
-        chosen &= results.undertrained
+    chosen = results.group(settings.tokens) & results.tested
     if settings.ids:
         chosen &= np.isin(range(len(chosen)), expand_ranges(settings.ids, len(chosen), "ids"))
     order = results.worst_first()
     return [int(token) for token in order[chosen[order]]]
+
+
+def kept_text(run: Run) -> list[str]:
+    """What the user asked the run's fixes to leave unharmed."""
+    plans = (
+        Fix(run, path.parent.name).read_plan()
+        for path in sorted(run.path.glob("fixes/*/plan.json"))
+    )
+    return list(dict.fromkeys(piece for plan in plans if plan for piece in plan.keep))
 
 
 def finished_fixes(run: Run) -> list[tuple[Fix, Scorecard]]:

@@ -29,6 +29,7 @@ class Run:
         self.name = path.name
         self.log = path / "log.txt"
         self.tokenizer_folder = path / "tokenizer"
+        self.figures = path / "figures"
         self.stop_request = path / "stop"
         self.pending_fix = path / "pending-fix.json"
 

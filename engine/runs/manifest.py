@@ -10,14 +10,14 @@ from engine.settings import DtypeName, Settings
 KIND = "glitchprober-run"
 FORMAT_VERSION = 1
 
-BlockStage = Literal["suspects", "sample", "screen"]
+BlockStage = Literal["suspects", "sample", "screen", "hunt"]
 
 
 class Block(BaseModel, frozen=True):
     """The unit of work and of checkpointing."""
 
     stage: BlockStage
-    ids: list[int]
+    ids: list[int]  # none in a hunt, which chooses them as it goes
     fits_pca: bool = False
 
 
@@ -55,3 +55,7 @@ class Manifest(BaseModel, frozen=True):
     rows: int
     untestable: int
     blocks: list[Block]
+
+    @property
+    def probes(self) -> list[Probe]:
+        return [self.probe, *self.confirmation]

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from pydantic import BaseModel
 
 from engine.probe import Probe, judge
 from engine.progress import Progress, State
-from engine.runs.catalog import is_scored, named_counts, state_of
+from engine.runs.catalog import named_counts, state_of
 from engine.runs.folder import Run, chunk, unpack
+from engine.runs.manifest import BlockStage
 from engine.runs.metrics import Confusion
+from engine.settings import TokenGroup
 from engine.vocabulary import Flags, Floats, Ids, Verdict
 
 
@@ -22,6 +25,13 @@ class Training:
     ids: Ids
     plane: Floats  # [sample, 2]: the first two components of the paper's features
     explained: Floats  # each component's share of the variance
+
+
+class Cost(BaseModel, frozen=True):
+    """Of the scan, over all the jobs that it took, without loading the model."""
+
+    seconds: float = 0.0
+    peak_memory: int = 0  # bytes on the device, weights included
 
 
 class Results:
@@ -47,8 +57,20 @@ class Results:
         return self.run.path, len(self.labelled), len(self.scored), bool(self.training), self.state
 
     @property
-    def scan_is_complete(self) -> bool:
-        return len(self.labelled) == len(self.manifest.blocks) and is_scored(self.run)
+    def stages(self) -> dict[BlockStage, tuple[int, int]]:
+        """Tokens done, and planned."""
+        tally: dict[BlockStage, tuple[int, int]] = {}
+        for index, block in enumerate(self.manifest.blocks):
+            done, total = tally.get(block.stage, (0, 0))
+            size = len(block.ids)
+            tally[block.stage] = done + size * (index in self.labelled), total + size
+        if "hunt" in tally:
+            tested = len(self.replies)
+            tally["hunt"] = tested, tested * (len(self.labelled) == len(self.manifest.blocks))
+        return tally
+
+    def read_cost(self) -> Cost:
+        return self.run.read_record("cost", Cost) or Cost()
 
     def refresh(self) -> None:
         progress = self.run.read_progress()  # before the chunks, so that "finished" covers them all
@@ -104,8 +126,23 @@ class Results:
     @property
     def undertrained(self) -> Flags:
         """Glitch tokens, and control tokens, whose embedding looks untrained."""
-        flagged: Flags = (self.verdicts == Verdict.glitch) | self._control
+        flagged: Flags = (self.verdicts == Verdict.glitch) | self.control
         return flagged & self.vocabulary.looks_untrained
+
+    def group(self, name: TokenGroup) -> Flags:
+        """Each group holds the narrower ones, and so the untrained control tokens too."""
+        wider = self.failed if name == "failed" else self.verdicts == Verdict.glitch
+        flags: Flags = self.undertrained | (wider & (name != "undertrained"))
+        return flags
+
+    @cached_property
+    def leads(self) -> Floats:
+        """[tokens, probes]: the least lead of a reply's token over the runner-up, in nats."""
+        leads = np.full((len(self.vocabulary), len(self.manifest.probes)), np.nan, np.float32)
+        for block in self.labelled:
+            labels = self.run.require(chunk("labels", block))
+            leads[labels["ids"]] = labels["leads"]
+        return leads
 
     @property
     def broken_template_ids(self) -> list[int]:
@@ -120,10 +157,7 @@ class Results:
 
     def evidence(self, token: int) -> list[tuple[Probe, str, bool]]:
         """(probe, reply, passed) for each probe that the token was put to."""
-        probes, text = (
-            [self.manifest.probe, *self.manifest.confirmation],
-            self.vocabulary.texts[token],
-        )
+        probes, text = self.manifest.probes, self.vocabulary.texts[token]
         return [
             (probe, reply, bool(judge(probe.match, text, reply, complete=True)))
             for probe, reply in zip(probes, self.replies.get(token, ()), strict=False)
@@ -141,11 +175,11 @@ class Results:
 
     def cross_validated(self, feature_set: str) -> Confusion | None:
         """On the sample, each token scored by an SVM that was fitted without it."""
-        return self._confusion(feature_set, self._stages["sample"])
+        return self._confusion(feature_set, self._stage_ids["sample"])
 
     def held_out(self, feature_set: str) -> Confusion | None:
         """On all tokens outside the sample, once each of them is tested."""
-        return self._confusion(feature_set, self._stages["screen"])
+        return self._confusion(feature_set, self._stage_ids["screen"])
 
     def _confusion(self, feature_set: str, ids: Ids) -> Confusion | None:
         scores = self.scores[feature_set][ids]
@@ -154,7 +188,7 @@ class Results:
         return Confusion.of(scores > 0, self.failed[ids])
 
     @cached_property
-    def _stages(self) -> dict[str, Ids]:
+    def _stage_ids(self) -> dict[str, Ids]:
         blocks = self.manifest.blocks
         return {
             stage: np.array([t for b in blocks if b.stage == stage for t in b.ids], dtype=np.int64)
@@ -166,7 +200,7 @@ class Results:
         return np.argsort(self.vocabulary.indicator, kind="stable")
 
     @cached_property
-    def _control(self) -> Flags:
+    def control(self) -> Flags:
         flags = np.zeros(len(self.vocabulary), dtype=bool)
         flags[[i for i, reason in self.vocabulary.reasons.items() if reason == "control"]] = True
         return flags

@@ -8,7 +8,21 @@ from importlib.metadata import version
 import typer
 
 from engine.errors import InputError
-from gp_tui.cli import delete, export, fix, open_app, resume, runs, scan, stop, try_token
+from gp_tui.cli import (
+    check,
+    compare,
+    delete,
+    evaluate,
+    export,
+    fix,
+    open_app,
+    resume,
+    runs,
+    scan,
+    stop,
+    study,
+    try_token,
+)
 from gp_tui.cli.options import Command
 from gp_tui.cli.output import ExitCode, complain
 from profiles.reading import ProfileError
@@ -22,6 +36,10 @@ COMMANDS: dict[str, Command] = {
     "try": try_token.try_token,
     "runs": runs.runs,
     "export": export.export,
+    "check": check.check,
+    "compare": compare.compare,
+    "study": study.study,
+    "evaluate": evaluate.evaluate,
     "delete": delete.delete,
 }
 OWN_OPTIONS = ("--help", "-h", "--install-completion", "--show-completion")

@@ -4,10 +4,12 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 import typer
 
+from engine.crew import torchrun_rank
 from engine.progress import Progress
 from engine.runs.fixes import Fix
 from engine.runs.folder import Run
@@ -22,7 +24,7 @@ from gp_tui.summary import summary_json, summary_lines
 DRAW_SECONDS = 0.25
 
 
-def drive(steps: Callable[[Job], Steps[None]], as_json: bool) -> None:
+def drive(steps: Callable[[Job], Steps[object]], as_json: bool) -> None:
     started = time.monotonic()
     progress = watch(steps)
     if not progress.bad_input and progress.run and (run := Run(Path(progress.run))).exists():
@@ -42,6 +44,13 @@ def drive(steps: Callable[[Job], Steps[None]], as_json: bool) -> None:
     raise typer.Exit(exit_code(progress))
 
 
+def complete(steps: Callable[[Job], Steps[object]]) -> Progress:
+    """Exits unless the job finishes."""
+    if code := exit_code(progress := watch(steps)):
+        raise typer.Exit(code)
+    return progress
+
+
 def exit_code(progress: Progress) -> ExitCode:
     if progress.error:
         return ExitCode.BAD_INPUT if progress.bad_input else ExitCode.FAILED
@@ -59,10 +68,14 @@ def _next_step(results: Results, is_fixed: bool) -> str:
     return f"Next: `glitchprober {name}` to browse, `glitchprober fix {name}` to repair."
 
 
-def watch(steps: Callable[[Job], Steps[None]]) -> Progress:
+def watch(steps: Callable[[Job], Steps[object]]) -> Progress:
     """Runs a job with its progress on standard error, and its error if it ends in one."""
     from gp_tui.cli.meters import BarMeter, LogMeter
 
+    if (rank := torchrun_rank()) is not None:
+        from engine.jobs import under_torchrun
+
+        steps = partial(under_torchrun, steps, rank)
     worker, deadline = Engine().submit(steps), float("inf")
 
     def stop() -> None:
@@ -70,13 +83,15 @@ def watch(steps: Callable[[Job], Steps[None]]) -> Progress:
         worker.stop()
         deadline = min(deadline, time.monotonic() + signals.STOP_SECONDS)
 
-    meter = BarMeter() if sys.stderr.isatty() else LogMeter()
+    meter = BarMeter() if sys.stderr.isatty() and not rank else LogMeter()
     with signals.handling(stop, on_hang_up=lambda: None), closing(meter):
         has_ended = False
         while not has_ended and time.monotonic() < deadline:
             has_ended = worker.wait(DRAW_SECONDS)
             with suppress(OSError):  # a lost terminal or log must not end the job
-                meter.show(worker.snapshot)
+                meter.show(Progress() if rank else worker.snapshot)
+    if rank:  # only rank 0 prints
+        raise typer.Exit(exit_code(worker.snapshot))
     if worker.snapshot.error:
         complain(worker.snapshot.error)
     return worker.snapshot

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from engine.crew import torchrun_rank
 from engine.errors import InputError
 from engine.settings import Settings, make_settings
 from gp_tui.cli.driving import drive
@@ -23,7 +24,7 @@ def open_app(
     from engine import jobs
 
     make_settings(typed)
-    if not as_json and sys.stdin.isatty() and sys.stdout.isatty():
+    if not as_json and torchrun_rank() is None and sys.stdin.isatty() and sys.stdout.isatty():
         from gp_tui.launch import run_app
         from gp_tui.session import Request
 

@@ -3,18 +3,31 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from engine.settings import option_name
+from engine.settings import TokenGroup, option_name
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start a new run with the same settings.")]
 RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's folder or name, or a model that was scanned.")
+]
+
+Tokens = Annotated[
+    TokenGroup,
+    typer.Option(help="Which tokens count. Each is wider: undertrained, glitch, failed."),
+]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")
+]
+FigureFolder = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="DIR", help="For the figures. Default: in the run."),
 ]
 
 Command = Callable[..., None]

@@ -12,6 +12,7 @@ from engine.runs.export import terminal_safe_json
 
 class ExitCode(IntEnum):
     DONE = 0
+    FOUND = 1
     BAD_INPUT = 2
     FAILED = 3
     INTERRUPTED = 130

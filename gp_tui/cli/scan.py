@@ -1,16 +1,13 @@
 from functools import partial
-from typing import Annotated
-
-import typer
 
 from engine.settings import Settings, make_settings
 from gp_tui.cli.driving import drive
-from gp_tui.cli.options import Fresh, Json, with_settings
+from gp_tui.cli.options import Fresh, Json, ModelArgument, with_settings
 
 
 @with_settings(Settings)
 def scan(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")],
+    model: ModelArgument,
     typed: dict[str, object],
     fresh: Fresh = False,
     as_json: Json = False,

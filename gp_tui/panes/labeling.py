@@ -53,13 +53,7 @@ class LabelingPane(Pane):
 
 
 def _stored_stages(results: Results) -> dict[Stage, tuple[int, int]]:
-    stages: dict[Stage, tuple[int, int]] = {}
-    for index, block in enumerate(results.manifest.blocks):
-        done, total = stages.get(block.stage, (0, 0))
-        stages[block.stage] = (
-            done + len(block.ids) * (index in results.labelled),
-            total + len(block.ids),
-        )
+    stages: dict[Stage, tuple[int, int]] = dict(results.stages.items())
     if results.manifest.hook_points:
         stages["classify"] = (int(results.training is not None), 1)
     return stages

@@ -5,9 +5,16 @@ from textual.content import Content
 from textual.widget import Widget
 
 from engine.vocabulary import Flags, Floats
+from gp_tui.plots import LEGEND, scatter
 from gp_tui.widgets.lines import BAD, DOUBTFUL, GOOD
 
-LEGEND = "· passed  + both  x mostly failed"
+
+def marked(line: str) -> Content:
+    """A line of a scatter plot, in colour."""
+    content = Content(line)
+    for mark, style in ((r"·+", GOOD), (r"\++", DOUBTFUL), (r"x+", BAD)):
+        content = content.highlight_regex(mark, style=style)
+    return content
 
 
 class Scatter(Widget):
@@ -24,10 +31,4 @@ class Scatter(Widget):
     def render(self) -> Content:
         if not len(self._points) or not self.size.area:
             return Content()
-        down, across = -self._points[:, 1], self._points[:, 0]
-        bins = (self.size.height, self.size.width)
-        every = np.histogram2d(down, across, bins)[0]
-        failed = np.histogram2d(down, across, bins, weights=self._failed)[0]
-        kinds = (every > 0).astype(int) + (failed > 0) + (2 * failed > every)
-        marks = (" ", ("·", GOOD), ("+", DOUBTFUL), ("x", BAD))
-        return Content("\n").join(Content.assemble(*(marks[k] for k in row)) for row in kinds)
+        return Content("\n").join(map(marked, scatter(self._points, self._failed, *self.size)))

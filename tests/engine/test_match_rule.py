@@ -30,3 +30,19 @@ def test_an_unfinished_character_decides_nothing():
 @pytest.mark.parametrize("match", ["starts", "contains", "verbatim"])
 def test_an_empty_text_never_counts_as_repeated(match):
     assert judge(match, "", "anything", complete=True) is False
+
+
+@pytest.mark.parametrize(
+    ("match", "reply", "early", "final"),
+    [
+        ("spelling", " C-a-t.", True, True),
+        ("spelling", " c-a", None, False),
+        ("spelling", " cat", False, False),
+        ("length", " 3\n", True, True),
+        ("length", " 3", None, True),
+        ("length", " 31 or", False, False),
+        ("length", " three", None, False),
+    ],
+)
+def test_the_other_two_tasks(match, reply, early, final):
+    assert [judge(match, " cat", reply, complete) for complete in (False, True)] == [early, final]

@@ -1,14 +1,21 @@
 """Replies and features on tiny random models, against plain transformers."""
 
+import re
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 
+from engine.detect import control
 from engine.detect.features import FeatureReader, available_features
 from engine.detect.prompts import compile_probe
 from engine.model.decoding import Decoder
 from engine.model.forward import PATHS, choose_path
 from engine.model.hook_points import HookPoints
 from engine.model.tokens import read_vocabulary
+from engine.repair import embedding, losses, scorecard, workshop, writing
+from engine.repair.patch import leading_rows
 from profiles.probe import load_probe
 from tests import tiny
 from tests.helpers import finish, load
@@ -18,11 +25,44 @@ SHARED, COPIED = "shared-head", "copied-cache"
 WINDOW = {"sliding_window": 9}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 PLAIN = {"num_key_value_heads": ..., "head_dim": ...}
+GEMMA3 = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 ARCHITECTURES = {
     "llama": (SHARED, {}),
     "mistral": (SHARED, WINDOW),
     "mixtral": (SHARED, EXPERTS),
+    "llama3": (SHARED, {"kind": "llama", "rope_parameters": LLAMA3_ROPE}),
+    "qwen2": (SHARED, {}),
     "qwen3": (SHARED, {}),
+    "qwen3_moe": (
+        SHARED,
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    ),
+    "olmo": (SHARED, {"head_dim": ..., "clip_qkv": 2.0}),
+    "olmo2": (SHARED, {"head_dim": ...}),
+    "gemma": (SHARED, {}),
+    "gemma3_text": (SHARED, GEMMA3),
+    "gemma3": (SHARED, GEMMA3 | {"vision_config": VISION}),
     "gemma2": (SHARED, WINDOW | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4}),
     "gpt_oss": (SHARED, WINDOW | EXPERTS),
     "phi3": (SHARED, {}),
@@ -32,6 +72,7 @@ ARCHITECTURES = {
     "gptj": (COPIED, PLAIN | {"rotary_dim": 8}),
     "bloom": (COPIED, PLAIN),
     "lfm2": (COPIED, {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_5_text": (COPIED, LINEAR_ATTENTION),
 }
 
 
@@ -39,21 +80,34 @@ ARCHITECTURES = {
 def case(request, tmp_path_factory, tokenizer):
     path, changes = ARCHITECTURES[request.param]
     folder = tmp_path_factory.mktemp(request.param)
-    tiny.random_model(
-        folder,
-        tokenizer,
-        request.param,
-        initializer_range=0.2,
-        tie_word_embeddings=False,
-        **changes,
-    )
+    shape = {"kind": request.param, "initializer_range": 0.2, "tie_word_embeddings": False}
+    tiny.random_model(folder, tokenizer, **shape | changes)
     model = load(folder)
     return model, compile_probe(load_probe("authors"), model), path, Reference(folder)
 
 
 def test_the_shared_head_runs_only_where_it_is_right(case):
     model, probe, path, _ = case
-    assert choose_path(model.module, probe.head_ids, torch.arange(5, 45).view(2, 20)) == path
+    rest = torch.arange(5, 45, device=model.device).view(2, 20)
+    assert choose_path(model.module, probe.head_ids, rest) == path
+
+
+def test_logits_and_gradients_are_the_stock_models(case):
+    model, probe, best, reference = case
+    rest = torch.arange(5, 26).view(3, 7)
+    prompts = torch.cat([torch.tensor([probe.head_ids] * 3), rest], 1)
+    inputs = reference.model.get_input_embeddings()(prompts).detach().requires_grad_()
+    stock = reference.model(inputs_embeds=inputs).logits[:, -1]
+    slope = torch.autograd.grad(stock[:, 7].sum(), inputs)[0][:, -7]
+    for path in {best, COPIED}:
+        head = PATHS[path](model.module, probe.head_ids)
+        logits = head.start(3).advance(rest.to(model.device))
+        torch.testing.assert_close(logits.cpu(), stock, atol=1e-3, rtol=1e-3)
+        rows = inputs[:, -7].detach().to(model.device).requires_grad_()
+        with leading_rows(model, rows):
+            logits = head.start(3).run(rest.to(model.device), 1)
+        [ours] = torch.autograd.grad(logits[..., 7].sum(), rows)
+        assert (ours.cpu() - slope).norm() < 2e-3 * slope.norm()
 
 
 def test_replies_are_those_of_generate(case):
@@ -81,8 +135,45 @@ def test_attention_features_are_the_stock_models_patterns(case):
     for path in {best, COPIED}:
         rows, seen = PATHS[path](model.module, probe.head_ids).start(2), []
         reader.read(
-            lambda rows=rows: rows.advance(prompts[:, len(probe.head_ids) :]),
-            lambda view, name, values, seen=seen: seen.append(values),
+            lambda rows=rows: rows.advance(prompts[:, len(probe.head_ids) :].to(model.device)),
+            lambda view, name, values, seen=seen: seen.append(values.cpu()),
         )
         torch.testing.assert_close(seen, [stock[:, :, -1].flatten(1)], atol=1e-4, rtol=0)
     assert not any(module._forward_hooks for module in model.module.modules())
+
+
+def test_mlp_features_are_the_factors_of_the_stock_models_neurons(case):
+    model, probe, _, reference = case
+    prompts = torch.tensor([[*probe.head_ids, token, *probe.tail_ids] for token in (70, 300)])
+    points = HookPoints(model.module, [1])
+    names = [name for kind in ("gate", "data") for name in available_features(points, [1], kind)]
+    outputs = r"\.1\.(mlp\.|feed_forward\.)?(down_proj|c_proj|dense_4h_to_h|fc2|fc_out|w2)$"
+    layers = [m for name, m in reference.model.named_modules() if re.search(outputs, name)]
+    assert bool(names) == bool(layers)  # a mixture of experts has neither
+    stock, seen = [], []
+    for layer in layers:
+        with layer.register_forward_pre_hook(lambda _, inputs: stock.append(inputs[0])):
+            reference.model(prompts)
+        rows = model.forward.head(probe.head_ids).start(2)
+        FeatureReader(points, names, ["last"], probe).read(
+            partial(rows.advance, prompts[:, len(probe.head_ids) :].to(model.device)),
+            lambda view, name, values: seen.append(values.cpu()),
+        )
+        neurons = stock[0].view(*prompts.shape, -1)[:, -1]
+        torch.testing.assert_close(torch.stack(seen).prod(0), neurons, atol=1e-3, rtol=1e-3)
+
+
+def test_a_scan_and_a_fix_need_no_profile(case, cli, monkeypatch):
+    model, _, best, _ = case
+    monkeypatch.setattr(embedding, "HELD", replace(embedding.HELD, steps=2))
+    monkeypatch.setattr(writing, "LENGTH", 16)
+    monkeypatch.setattr(losses, "WINDOWS", 1)
+    monkeypatch.setattr(workshop, "real_texts", lambda _: {"prose": ["the way of the word " * 40]})
+    monkeypatch.setattr(scorecard, "real_texts", workshop.real_texts)
+    monkeypatch.setattr(control, "WORDS", 4)
+    options = ("--ids", "300-311", "--sample-rate", "0.5", "--components", "2", "--skip-control")
+    summary = cli.json("scan", model.folder, *options)
+    assert (summary["forward"], summary["counts"]["fragile"] > 8) == (best, True)
+    card = cli.json("fix", summary["run"], "--tokens", "failed", "--ids", "300-303")
+    failed = [row["id"] for row in cli.rows(summary["run"])[300:304] if row["failed"]]
+    assert sorted(card["patched"] + [entry["id"] for entry in card["left_alone"]]) == failed

@@ -5,11 +5,15 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import peft
 import pytest
-from transformers import BertConfig, T5Config
+import torch
+from transformers import AutoModelForCausalLM, BertConfig, BitsAndBytesConfig, T5Config
 
 from engine.model import hardware
+from tests import tiny
 from tests.helpers import start
+from tests.reference import Reference
 
 
 def edit_config(folder, **changes):
@@ -32,6 +36,55 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(cli, own
 def test_a_job_schedulers_memory_limit_counts(cli, copier, monkeypatch):
     monkeypatch.setattr(hardware, "_cgroup_limits", lambda: [100_000_000])
     assert "needs about" in cli.refusal("scan", copier.folder, "--device", "cpu")
+
+
+def test_max_memory_counts(cli, copier):
+    assert "a higher --max-memory" in cli.refusal("scan", copier.folder, "--max-memory", "500M")
+    assert "such as 24GB" in cli.refusal("scan", copier.folder, "--max-memory", "24")
+    assert cli.json("scan", copier.folder, "--max-memory", "20 GB")["state"] == "finished"
+
+
+def test_threads_keep_to_the_cores_that_the_process_may_use(copier):
+    one_core = {min(os.sched_getaffinity(0))}
+    options = {"preexec_fn": lambda: os.sched_setaffinity(0, one_core)}
+    options["env"] = os.environ | {"OMP_NUM_THREADS": "2"}
+    process = start("scan", copier.folder, "--device", "cpu", "--ids", "70", **options)
+    assert "cpu (1 threads)" in process.communicate()[1]
+
+
+def agrees_with_generate(cli, folder):
+    """The run, and how many of its tokens fail."""
+    summary = cli.json("scan", folder, "--ids", "300-499", "--skip-control", "--device", "cpu")
+    rows = [row for row in cli.rows(summary["run"]) if row["failed"] is not None]
+    expected = Reference(folder).failed(summary["probe"], [row["id"] for row in rows])
+    assert sum(row["failed"] != failed for row, failed in zip(rows, expected, strict=True)) <= 1
+    return summary["run"], sum(expected)
+
+
+def test_a_lora_adapter_is_scanned_on_its_base(cli, own_copier, tmp_path):
+    torch.manual_seed(0)
+    lora = peft.LoraConfig(r=4, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(own_copier), lora)
+    adapted.save_pretrained(tmp_path / "lora")
+    for file in own_copier.glob("tokenizer*"):
+        (tmp_path / "lora" / file.name).write_bytes(file.read_bytes())
+    run, failures = agrees_with_generate(cli, tmp_path / "lora")
+    assert failures > agrees_with_generate(cli, own_copier)[1] + 5
+    assert "merge it" in cli.refusal("fix", run, "--tokens", "failed", "--save", tmp_path / "out")
+    edit_config(own_copier, rms_norm_eps=1e-4)
+    assert "has changed" in cli.refusal("fix", run, "--tokens", "failed")
+
+
+def test_a_quantized_checkpoint_is_scanned_as_it_is(cli, tmp_path, tokenizer):
+    pytest.importorskip("bitsandbytes")
+    folder = tmp_path / "model"
+    tiny.random_model(folder, tokenizer, intermediate_size=128, tie_word_embeddings=True)
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    AutoModelForCausalLM.from_pretrained(folder, quantization_config=four_bits).save_pretrained(
+        folder
+    )
+    run, _ = agrees_with_generate(cli, folder)
+    assert "quantized" in cli.refusal("fix", run, "--tokens", "failed", "--save", tmp_path / "out")
 
 
 def test_remote_code_runs_only_when_asked(cli, own_copier, tmp_path):
@@ -74,7 +127,9 @@ class Hub(BaseHTTPRequestHandler):
     """Serves one folder as the model `tiny/copier`, the way huggingface.co does."""
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        breaks_off = self.server.is_flaky and self.path.endswith(".safetensors")
+        self.wfile.write(body[: len(body) // 2] if breaks_off else body)
 
     def do_HEAD(self):
         folder, commit, path = self.server.folder, self.server.commit, self.path.split("?")[0]
@@ -104,7 +159,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(copier, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.commit = Path(copier.folder), "a" * 40
+        server.folder, server.commit, server.is_flaky = Path(copier.folder), "a" * 40, False
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
         def command(*arguments, **variables):
@@ -146,3 +201,11 @@ def test_a_download_is_scanned_offline_and_a_new_revision_gets_a_new_run(hub):
     hub.shutdown()
     hub.server_close()
     assert run_of("--fresh") == f"{second}-2"
+
+
+def test_a_download_that_breaks_off_goes_on_with_the_same_command(hub):
+    hub.is_flaky = True
+    code, _, err = hub.command("scan", "tiny/copier")
+    assert (code, "model.safetensors broke off" in err, "Traceback" in err) == (3, True, False)
+    hub.is_flaky = False
+    assert hub.command("scan", "tiny/copier")[0] == 0

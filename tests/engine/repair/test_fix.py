@@ -200,7 +200,8 @@ def test_no_probe_is_trained_on_and_no_scored_text_is_held_to():
         return before[-1:], after + spec.prefill
 
     lessons = load_lessons()
-    taught = {surroundings(spec) for spec in lessons.training_prompts() + lessons.check_prompts()}
+    prompts = [spec for course in lessons.courses() for spec, _ in course]
+    taught = {surroundings(spec) for spec in prompts + lessons.check_prompts()}
     assert not taught & {
         surroundings(load_probe(name)) for name in MAIN_PROBES + CONFIRMATION_PROBES
     }

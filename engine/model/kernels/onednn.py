@@ -1,25 +1,25 @@
-"""Faster kernels for a stock model's layers. Each computes what the layer it serves computes."""
+"""Linear layers on a CPU, through oneDNN."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 
-def use_fast_kernels(model: nn.Module) -> None:
-    embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
-    for module in model.modules():
-        if type(module) is NewGELUActivation:  # written as eight separate operations
-            module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
-        elif type(module) in (nn.Linear, Conv1D) and _suits_onednn(module.get_parameter("weight")):
-            weight = module.get_parameter("weight")
-            if type(module) is nn.Linear and id(weight) not in embeddings:
-                # Same values, stored input-major, which oneDNN reads without transposing.
-                weight.data = weight.data.T.contiguous().T
-            module.forward = partial(_onednn_linear, module)
+def forward_for(module: nn.Module, embeddings: set[int]) -> Callable[[Tensor], Tensor] | None:
+    """`embeddings` are the ids of the weights in which rows are looked up."""
+    if type(module) not in (nn.Linear, Conv1D):
+        return None
+    weight = module.get_parameter("weight")
+    if not _suits_onednn(weight):
+        return None
+    if type(module) is nn.Linear and id(weight) not in embeddings:
+        # Same values, stored input-major, which oneDNN reads without transposing.
+        weight.data = weight.data.T.contiguous().T
+    return partial(_onednn_linear, module)
 
 
 def _suits_onednn(weight: Tensor) -> bool:
@@ -50,7 +50,7 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.weight = weight
-        return _product(inputs, weight, bias)
+        return _product(inputs, weight, bias).detach()  # no view, so that OLMo may clip it in place
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:

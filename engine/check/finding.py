@@ -1,0 +1,143 @@
+"""Tokenizes passages in batches, and reports each occurrence of a run's bad tokens."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from engine.check.chat import ChatTemplate
+from engine.check.files import Format, files_in, read_file
+from engine.check.passage import Passage, Unreadable
+from engine.check.records import Records
+from engine.errors import InputError
+from engine.runs.results import Results
+from engine.settings import TokenGroup
+
+BATCH_CHARACTERS, BATCH_PASSAGES = 1 << 20, 1 << 13
+CONTEXT = 30  # characters on each side of a hit
+# Offsets cost a little, and tokenizing again costs more: take them at once if hits are this common.
+COMMON_HITS = 0.15
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+Batch = list[tuple[str, Passage]]  # each with its file
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    file: str
+    line: int
+    field: str | None
+    id: int
+    text: str
+    context: str
+
+
+class Check:
+    """After `hits` has run out, the other members hold the totals."""
+
+    def __init__(self, results: Results, group: TokenGroup, allow_partial: bool) -> None:
+        run = results.run
+        if (unchecked := results.counts["unchecked"]) and not allow_partial:
+            raise InputError(
+                f"Run {run.name} leaves {unchecked:,} tokens unchecked, so it could miss some. "
+                "Finish a scan of the whole vocabulary, or add --allow-partial."
+            )
+        try:
+            self._tokenizer = Tokenizer.from_file(str(run.tokenizer_folder / "tokenizer.json"))
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"Run {run.name} holds no tokenizer.json that can be read.") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._template = ChatTemplate.of(run.tokenizer_folder)
+        self._texts = results.vocabulary.texts
+        self._bad = set(results.group(group).nonzero()[0].tolist())
+        self._hits_are_common = False
+        self.counts: Counter[int] = Counter()
+        self.problems: list[str] = []
+        self.files = self.characters = 0
+
+    def hits(
+        self, names: list[str], fields: list[str], format_: Format | None
+    ) -> Iterator[list[Hit]]:
+        """A list for each batch. One batch is read while the one before is tokenized."""
+        with ThreadPoolExecutor(2) as threads:
+            waiting = None
+            for batch in self._batches(names, fields, format_):
+                waiting, before = threads.submit(self._search, batch), waiting
+                if before:
+                    yield self._counted(before.result())
+            if waiting:
+                yield self._counted(waiting.result())
+        if not self.characters and not self.problems:
+            self.problems.append(f"There is no text in {', '.join(names)}.")
+
+    def _counted(self, hits: list[Hit]) -> list[Hit]:
+        self.counts.update(hit.id for hit in hits)
+        return hits
+
+    def _batches(
+        self, names: list[str], fields: list[str], format_: Format | None
+    ) -> Iterator[Batch]:
+        def complain(error: OSError) -> None:
+            self.problems.append(f"{error.filename}: {error.strerror}.")
+
+        batch: Batch = []
+        size, found = 0, set()
+        for file in (file for name in names for file in files_in(name, complain)):
+            records = Records(fields, self._template)
+            try:
+                for passage in read_file(file, format_, records):
+                    text = passage.text
+                    if not text.isascii() and (bad := SURROGATE.search(text)):
+                        raise Unreadable(
+                            _line(passage, bad.start()), "not UTF-8 text. Save it as UTF-8"
+                        )
+                    batch.append((file, passage))
+                    if (size := size + len(text)) > BATCH_CHARACTERS or len(
+                        batch
+                    ) == BATCH_PASSAGES:
+                        yield batch
+                        batch, size, self.characters = [], 0, self.characters + size
+                self.files += 1
+            except Unreadable as error:
+                place = "standard input" if file == "-" else file
+                self.problems.append(
+                    f"{place}{f', line {error.line}' if error.line else ''}: {error}."
+                )
+            found |= records.found
+        self.characters += size
+        if (missing := [name for name in fields if name not in found]) and not self.problems:
+            self.problems.append(f"No file has text in a field named {missing[0]}.")
+        yield batch
+
+    def _search(self, batch: Batch) -> list[Hit]:
+        def suspects(encode: Any, batch: Batch) -> list[tuple[tuple[str, Passage], Any]]:
+            encodings = encode([passage.text for _, passage in batch], add_special_tokens=False)
+            pairs = zip(batch, encodings, strict=True)
+            return [pair for pair in pairs if not self._bad.isdisjoint(pair[1].ids)]
+
+        count = len(batch)
+        if not self._hits_are_common:
+            batch = [item for item, _ in suspects(self._tokenizer.encode_batch_fast, batch)]
+        found = suspects(self._tokenizer.encode_batch, batch)
+        self._hits_are_common = len(found) > COMMON_HITS * count
+        return [hit for item, encoding in found for hit in self._locate(*item, encoding)]
+
+    def _locate(self, file: str, passage: Passage, encoding: Any) -> Iterator[Hit]:
+        text, bad = passage.text, self._bad
+        for index, token in [pair for pair in enumerate(encoding.ids) if pair[1] in bad]:
+            start, end = encoding.token_to_chars(index)
+            if passage.start <= start < passage.end:
+                context = text[max(start - CONTEXT, 0) : end + CONTEXT]
+                line = _line(passage, start)
+                yield Hit(file, line, passage.field, token, self._texts[token], context)
+
+
+def _line(passage: Passage, place: int) -> int:
+    if passage.field is not None:
+        return passage.line
+    return passage.line + passage.text.count("\n", passage.start, place)

@@ -1,0 +1,109 @@
+"""Fused norms, rotary embeddings and MLP gates on a GPU.
+
+transformers copies Llama's layers into most other architectures. A layer gets a fused kernel only
+if its code is, instruction for instruction, the code that the kernel stands in for.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm
+from transformers.activations import GELUTanh, SiLUActivation
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama import modeling_llama as llama
+
+ROTARY = "apply_rotary_pos_emb"
+
+
+def triton_for(*tensors: Tensor) -> Any:
+    """The Triton kernels, if they can take these tensors. They have no backward pass."""
+    if tensors[0].is_cuda and not any(tensor.requires_grad for tensor in tensors):
+        return _triton(tensors[0].device)
+    return None
+
+
+@cache
+def _triton(device: torch.device) -> Any:
+    try:
+        kernels = import_module("engine.model.kernels.triton_kernels")
+        kernels.gated(*torch.zeros(2, 16, device=device), is_gelu=False)
+    except Exception:  # Triton needs Linux, a C compiler and a recent card
+        return None
+    return kernels
+
+
+def forward_for(module: Any) -> Callable[..., Any] | None:
+    kind, weight = type(module), next(module.parameters(), None)
+    if weight is None or not weight.is_cuda:
+        return None
+    if _same_code(kind.forward, llama.LlamaRMSNorm.forward):
+        return partial(_norm, module)
+    if _same_code(kind.forward, GemmaRMSNorm.forward) and _same_code(
+        kind._norm, GemmaRMSNorm._norm
+    ):
+        return partial(_offset_norm, module)
+    if _same_code(kind.forward, llama.LlamaMLP.forward):
+        is_known = type(module.act_fn) in (SiLUActivation, nn.SiLU, GELUTanh)
+        return partial(_mlp, module) if is_known and _triton(weight.device) else None
+    return _with_fused_rotary(module)
+
+
+def _norm(module: Any, inputs: Tensor) -> Tensor:
+    return rms_norm(inputs, module.weight.shape, module.weight, module.variance_epsilon)
+
+
+def _offset_norm(module: Any, inputs: Tensor) -> Tensor:
+    """Its scale is 1 + weight, which half precision could not hold exactly."""
+    normed = rms_norm(inputs, module.weight.shape, None, module.eps)
+    return torch.addcmul(normed, normed, module.weight)
+
+
+def _mlp(module: Any, inputs: Tensor) -> Any:
+    gate, data = module.gate_proj(inputs), module.up_proj(inputs)
+    if kernels := triton_for(gate, data):
+        return module.down_proj(kernels.gated(gate, data, type(module.act_fn) is GELUTanh))
+    return module.down_proj(module.act_fn(gate) * data)
+
+
+def _with_fused_rotary(module: Any) -> Callable[..., Any] | None:
+    """The attention layer's own forward, with the one function that it calls by name exchanged."""
+    forward = type(module).forward
+    if not isinstance(forward, FunctionType) or ROTARY not in forward.__code__.co_names:
+        return None
+    names = forward.__globals__
+    if not all(_same_code(names.get(n), getattr(llama, n)) for n in (ROTARY, "rotate_half")):
+        return None
+    exchanged = names | {ROTARY: partial(_rotary, names[ROTARY])}
+    twin = FunctionType(
+        forward.__code__, exchanged, None, forward.__defaults__, forward.__closure__
+    )
+    twin.__kwdefaults__ = forward.__kwdefaults__
+    return MethodType(twin, module)
+
+
+def _rotary(
+    stock: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, **options: Any
+) -> Any:
+    is_usual = not options and cos.shape == (1, *query.shape[2:]) and cos.dtype == query.dtype
+    if is_usual and query.stride(3) == key.stride(3) == 1 and (kernels := triton_for(query, key)):
+        return kernels.rotary(query, key, cos.contiguous(), sin.contiguous())
+    return stock(query, key, cos, sin, **options)
+
+
+def _same_code(function: Any, model: Any) -> bool:
+    def essence(function: Any) -> object:
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        constants = code and [c for c in code.co_consts if not isinstance(c, str | None)]
+        return code and (code.co_code, code.co_names, constants)
+
+    return (
+        function is not None
+        and (found := essence(function)) is not None
+        and found == essence(model)
+    )

@@ -1,0 +1,1 @@
+"""The paper's analysis of a model, and its comparison of methods."""

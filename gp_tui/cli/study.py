@@ -1,0 +1,48 @@
+import shutil
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from engine.runs import catalog
+from engine.runs.studies import read_study
+from engine.settings import EXECUTION_SETTINGS, Settings, StudySettings, from_typed
+from gp_tui import phrases, plots
+from gp_tui.cli.driving import complete
+from gp_tui.cli.options import FigureFolder, Json, RunArgument, with_settings
+from gp_tui.cli.output import print_json, say
+from profiles.model import save_profile
+
+
+@with_settings(Settings, EXECUTION_SETTINGS - {"gpus"}, into="execution")
+@with_settings(StudySettings)
+def study(
+    run: RunArgument,
+    typed: dict[str, object],
+    execution: dict[str, object],
+    folder: FigureFolder = None,
+    keep_layers: Annotated[
+        bool, typer.Option("--save-profile", help="Use the suggested key layers in later scans.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show how failed and normal tokens differ in each layer, and suggest key layers."""
+    from engine.study import jobs
+    from gp_tui import figures
+
+    found = catalog.find_run(run)
+    complete(partial(jobs.study, found, from_typed(StudySettings, typed), execution))
+    result = read_study(found)
+    assert result
+    if as_json:
+        print_json(result.model_dump(mode="json"))
+    else:
+        for title, lines in plots.study_sections(
+            result, shutil.get_terminal_size().columns
+        ).items():
+            typer.echo("\n".join([title, *map(str.rstrip, lines), ""]))
+        typer.echo("\n".join(plots.study_findings(result)) + phrases.caveat(found.manifest))
+    for path in figures.save(figures.of_study(result), folder or found.figures):
+        say(f"Saved {path}")
+    if keep_layers:
+        say(phrases.profile_saved(save_profile(result.config, result.suggested_layers)))

@@ -1,0 +1,34 @@
+"""Writes a run to a file, for programs or for people."""
+
+import codecs
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, Literal, get_args
+
+from engine.errors import InputError
+from engine.runs.export import write_csv, write_jsonl
+from engine.runs.folder import replacing
+from engine.runs.results import Results
+from gp_tui.report.html import write_html
+from gp_tui.report.markdown import write_markdown
+from profiles.reading import typed_path
+
+Format = Literal["jsonl", "csv", "md", "html"]
+WRITERS: dict[str, Callable[[Results, BinaryIO], None]] = dict(
+    zip(get_args(Format), (write_jsonl, write_csv, write_markdown, write_html), strict=True)
+)
+
+
+def save(results: Results, path: Path, format_: Format | None = None) -> Path:
+    """Whole or not at all. Without a format, the file's ending decides."""
+    path, ending = typed_path(path), path.suffix.lower().lstrip(".").replace("markdown", "md")
+    write = WRITERS.get(format_ or {"htm": "html"}.get(ending, ending), write_jsonl)
+    is_stream = path.exists() and not path.is_file()  # such as /dev/stdout or a named pipe
+    try:
+        with path.open("wb") if is_stream else replacing(path.resolve()) as file:
+            if write is write_csv:  # without the mark, Excel reads a file as Windows-1252
+                file.write(codecs.BOM_UTF8)
+            write(results, file)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    return path
