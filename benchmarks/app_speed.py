@@ -1,69 +1,83 @@
-"""Times the vocabulary pane at 256,000 rows, made by repeating a finished run's tokens.
+"""Times the app on a real pseudo-terminal: its cost to a scan, its idling, and its keys.
 
-.venv/bin/python -m benchmarks.app_speed RUN
+.venv/bin/python -m benchmarks.app_speed [MODEL [SCAN OPTION...]]
 """
 
-import asyncio
+import os
+import statistics
 import sys
 import tempfile
 import time
-from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
-from textual import events
+import psutil
+import torch
 
-from engine.runs.catalog import find_run
-from engine.runs.folder import Run, chunk, pack
-from engine.runs.manifest import Block
+from benchmarks import stand_in
+from engine.runs import catalog
 from engine.runs.results import Results
-from gp_tui.app import GlitchProberApp
-from gp_tui.session import Request, Session
-from gp_tui.widgets.token_table import TokenTable
+from gp_tui.token_index import FILTERS, SORTS
+from tests.helpers import start, wait_until
+from tests.terminal import Terminal
 
-ROWS = 256_000
-KEYS = {
-    "move": ["down", "pagedown", "end", "up"],
-    "filter": ["f"] * 9,
-    "sort": ["s"] * 4,
-    "search": ["slash", *"ingl"],
-}
+PAIRS = 3
+# Each key, and text that its answer brings to the screen.
+KEYS = [("f", name) for name in [*FILTERS][1:] + [*FILTERS][:1]]
+KEYS += [("s", name) for name in [*SORTS][1:] + [*SORTS][:1]]
+KEYS += [("j", "▸"), ("G", "▸"), ("g", "▸"), ("2", "Class balance"), ("3", "SVM"), ("4", "shown")]
 
 
-def enlarge(source, folder):
-    picks, old = np.resize(np.flatnonzero(source.tested), ROWS), source.vocabulary
-    arrays = {n: getattr(old, n)[picks] for n in ("unreachable", "indicator", "looks_untrained")}
-    texts = [f"{old.texts[token]}{row // len(old) or ''}" for row, token in enumerate(picks)]
-    blocks = [Block(stage="screen", ids=ids.tolist()) for ids in np.split(np.arange(ROWS), 32)]
-    changes = {"rows": ROWS, "untestable": 0, "blocks": blocks, "hook_points": []}
-    run = Run(folder)
-    run.create(
-        source.manifest.model_copy(update=changes), replace(old, texts=texts, reasons={}, **arrays)
-    )
-    for number, block in enumerate(blocks):
-        replies = pack([source.replies[token] for token in picks[block.ids]])
-        verdicts = source.verdicts[picks[block.ids]]
-        run.write(chunk("labels", number), ids=block.ids, verdicts=verdicts, replies=replies)
+def latest_run():
+    return catalog.all_runs()[0][0]
 
 
-async def measure(folder):
-    app, started = GlitchProberApp(Session(), Request(str(folder))), time.perf_counter()
-    async with app.run_test(size=(120, 40)) as pilot:
-        while len(app.query_one(TokenTable).ids) < ROWS:
-            await asyncio.sleep(0.01)
-        print(f"open: {time.perf_counter() - started:.2f} s")
-        for name, keys in KEYS.items():
-            spent = []
-            for key in keys:
-                await pilot.pause(0.2)
-                started = time.process_time()  # all that the key causes, with the redraw
-                app.post_message(events.Key(key, key if len(key) == 1 else None))
-                await asyncio.sleep(0.5)
-                spent.append(time.process_time() - started)
-            print(f"{name}: at most {1000 * max(spent):.0f} ms of processor time")
+def cost_to_a_scan(arguments):
+    ratios = []
+    for _ in range(PAIRS):
+        start("scan", *arguments, "--fresh").communicate()
+        alone = Results(before := latest_run()).read_cost().seconds
+        app = Terminal(*arguments, "--fresh")
+        while latest_run().path == before.path or latest_run().read_progress().state == "running":
+            time.sleep(2)
+        ratios.append(Results(latest_run()).read_cost().seconds / alone)
+        app.process.kill()
+    shown = ", ".join(f"{ratio - 1:+.1%}" for ratio in ratios)
+    print(f"a scan of {alone:.0f} s with the app open: {shown}", flush=True)
+
+
+def idling():
+    started, app = time.perf_counter(), Terminal(latest_run().path)
+    app.shows("Vocabulary")
+    print(f"first frame: {time.perf_counter() - started:.2f} s")
+    wait_until(lambda: app.is_silent_for(2))
+    process, sent = psutil.Process(app.process.pid), len(app.output)
+    share = process.cpu_percent(10)
+    print(f"idle for 10 s: {share:.1f}% of a core, {len(app.output) - sent} bytes", flush=True)
+    app.process.kill()
+
+
+def keys_during_a_scan(folder):
+    """A tiny model with 256,000 rows fails nearly all of them, which keeps Python busiest."""
+    stand_in.make_module("tiny-256k", torch.device("cpu"), "eager").save_pretrained(folder)
+    stand_in.make_tokenizer(256_000).save_pretrained(folder)
+    app, seconds = Terminal(folder, "--skip-control", "--block-size", "2048"), []
+    app.shows("Screening")
+    for key, answer in KEYS * 4:
+        time.sleep(0.2)
+        started, since = time.perf_counter(), len(app.output)
+        app.type(key)
+        app.shows(answer, since)
+        seconds.append((time.perf_counter() - started, key))
+    assert latest_run().is_locked()
+    app.process.kill()
+    times = sorted(1000 * spent for spent, _ in seconds)
+    median, most = statistics.median(times), times[len(times) * 19 // 20]
+    print(f"{len(times)} keys during a scan of 256,000 rows: median {median:.0f} ms,", end=" ")
+    print(f"95% within {most:.0f}, slowest {times[-1]:.0f} ({max(seconds)[1]})")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        enlarge(Results(find_run(sys.argv[1])), Path(temporary))
-        asyncio.run(measure(temporary))
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["GLITCHPROBER_HOME"] = home
+        cost_to_a_scan(sys.argv[1:] or ["openai-community/gpt2", "--ids", "0-7999"])
+        idling()
+        keys_during_a_scan(f"{home}/model")

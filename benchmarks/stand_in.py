@@ -29,6 +29,7 @@ SHAPES = {
     "gemma-2b-25k": ("gemma", 25_600, 2048, 16384, 18, 8, 1, 256),
     "qwen-7b": ("qwen2", 151_936, 4096, 11008, 32, 32, 32, 128),
     "tiny": ("llama", 32_000, 64, 96, 4, 4, 2, 16),
+    "tiny-256k": ("llama", 256_000, 64, 96, 4, 4, 2, 16),
 }
 # Tokens that passed and that failed, by the length of the reply that decided it. Each confirmation
 # probe saw those that had failed all before it. Lengths are those of the replies encoded again.

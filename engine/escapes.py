@@ -1,6 +1,7 @@
 """Makes any text safe to show: what would act on a terminal, or not show at all, is spelled out."""
 
 import re
+import unicodedata
 
 # Printable to Python, yet blank or without width on screen: joiners, fillers, variation selectors.
 _INVISIBLE = re.compile(
@@ -26,7 +27,9 @@ def printable(text: str) -> str:
 
 def quoted(text: str) -> str:
     """With its edges marked, since a leading space makes another token."""
-    return f'"{visible(text)}"'
+    shown = visible(text)
+    is_mark = unicodedata.category(shown[:1] or " ").startswith("M")  # it would sit on the quote
+    return f'"{"◌" * is_mark}{shown}"'
 
 
 def _escape(char: str) -> str:

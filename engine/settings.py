@@ -73,7 +73,11 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         default=False, description="Scan even if the model fails the probe on common words."
     )
     sample_rate: float = Field(
-        default=0.1, gt=0, le=1, description="Share of the tokens that train the SVM (γ)."
+        default=0.1,
+        gt=0,
+        le=1,
+        description="Share of the tokens that train the SVM (γ). At its default, "
+        "full takes at most 5,120.",
     )
     components: int = Field(default=75, ge=1, le=1024, description="Dimensions that PCA keeps (P).")
     svm_c: float = Field(default=1.0, gt=0, le=1000, description="The SVM's penalty on errors (C).")

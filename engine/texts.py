@@ -15,7 +15,12 @@ from profiles.reading import typed_path
 
 Purpose = Literal["hold", "score"]
 
-CODE_CHARACTERS = 24_000  # from each module, so that many authors and subjects are in the mix
+# From each module, so that many authors and subjects are in the mix.
+CODE_CHARACTERS = {"hold": 60_000, "score": 24_000}
+PACKAGES = (
+    *("asyncio", "collections", "concurrent", "ctypes", "email", "html", "http", "importlib"),
+    *("json", "logging", "multiprocessing", "re", "tomllib", "unittest", "urllib", "xml", "xmlrpc"),
+)
 PIECE_CHARACTERS = 4_000
 MAX_KEEP_BYTES = 64 << 20
 
@@ -30,11 +35,14 @@ def real_texts(purpose: Purpose) -> dict[str, list[str]]:
         " ".join(paragraph.split()) for text in topics.values() for paragraph in text.split("\n\n")
     )
     prose = "\n\n".join(p for p in paragraphs if len(p) > 150 and is_for_purpose(p))
-    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    code = (m.read_text("utf-8", "replace") for m in modules if is_for_purpose(m.name))
+    library = Path(sysconfig.get_path("stdlib"))
+    modules = [module for module in sorted(library.glob("*.py")) if is_for_purpose(module.name)]
+    if purpose == "hold":  # a rare token's uses turn up only in much text
+        modules += sorted(module for name in PACKAGES for module in (library / name).rglob("*.py"))
+    code = (module.read_text("utf-8", "replace") for module in modules)
     return {
         "prose": pieces(prose),
-        "code": [piece for text in code for piece in pieces(text[-CODE_CHARACTERS:])],
+        "code": [piece for text in code for piece in pieces(text[-CODE_CHARACTERS[purpose] :])],
     }
 
 

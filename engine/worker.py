@@ -1,5 +1,6 @@
 """The engine thread: jobs in, snapshots out. Only it touches the model."""
 
+import errno
 import shutil
 import threading
 import time
@@ -36,13 +37,22 @@ class Job(Reporter):
 
     def own(self, run: Run) -> bool:
         """Becomes the run's only writer, unless another job is."""
-        run.path.mkdir(parents=True, exist_ok=True)
-        self._lock = run.try_lock()
+        try:
+            run.path.mkdir(parents=True, exist_ok=True)
+            self._lock = run.try_lock()
+            if self._lock:
+                run.stop_request.unlink(missing_ok=True)
+                run.write_progress(self.snapshot.model_copy(update={"following": False}))
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+                raise
+            raise InputError(
+                f"Cannot write to {run.path}: {error.strerror}. Set GLITCHPROBER_HOME to a folder "
+                "that you may write to; a run can be copied into its `runs`."
+            ) from error
         if self._lock:
             self.run = run
-            run.stop_request.unlink(missing_ok=True)
             self.update(run=str(run.path), following=False)
-            run.write_progress(self.snapshot)
         return self._lock is not None
 
     def require(self, run: Run) -> None:
@@ -78,6 +88,7 @@ class Job(Reporter):
             else:  # it never got past the checks, and holds no work
                 shutil.rmtree(self.run.path, ignore_errors=True)
                 last = last.model_copy(update={"run": None})
+        if self._lock:
             self._lock.release()
         self.run = self._lock = None
         return last

@@ -1,26 +1,30 @@
 """The app: panes over one session. It polls the engine, so a slow terminal never holds it up."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import ClassVar, Literal
 
-from textual import on, work
-from textual.app import App, ComposeResult
+from textual import events, on, work
+from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalGroup
-from textual.widgets import ContentSwitcher, Footer, Tab, Tabs
+from textual.screen import Screen
+from textual.widgets import ContentSwitcher, Footer, Input, Tab, Tabs
 
 from engine.errors import InputError
 from engine.runs import catalog
-from gp_tui.dialogs import Dialog, Page, error_dialog
+from engine.runs.folder import Run
+from gp_tui.dialogs import NO_RUN, Dialog, Page, error_dialog
 from gp_tui.help import help_lines
 from gp_tui.panes.classifier import ClassifierPane
 from gp_tui.panes.console import ConsolePane
+from gp_tui.panes.data import DataPane
 from gp_tui.panes.labeling import LabelingPane
 from gp_tui.panes.model import ModelPane
 from gp_tui.panes.pane import Pane
 from gp_tui.panes.repair import RepairPane
+from gp_tui.panes.study import StudyPane
 from gp_tui.panes.vocabulary import VocabularyPane
 from gp_tui.session import Request, Session
 from gp_tui.summary import findings
@@ -28,7 +32,23 @@ from gp_tui.view import View
 from gp_tui.widgets.status_line import StatusLine
 
 POLL_SECONDS = 0.25  # much faster would slow the engine, with which it shares the interpreter
-PANES = ("model", "labeling", "classifier", "vocabulary", "console", "repair")
+PANES = {  # short enough for 80 columns
+    "model": ("Model", "Choose a model or an earlier run"),
+    "labeling": ("Labeling", "Progress, and the latest prompts and replies"),
+    "classifier": ("SVM", "How well activations predict a failure"),
+    "vocabulary": ("Vocabulary", "Every token and its verdict"),
+    "console": ("Console", "Try a token on the original and the fixed model"),
+    "repair": ("Repair", "Fix the run's tokens and save the model"),
+    "study": ("Study", "Where in the model failed tokens differ"),
+    "data": ("Data", "Check files, compare runs, write a report"),
+}
+COMMANDS = {
+    "search": "Find a token by its text or id",
+    "pause": "Stop the job, and keep its work",
+    "continue": "Go on with the unfinished job",
+    "unload": "Free the model's memory",
+    "help": "Keys, verdicts and terms",
+}
 
 # What becomes of a job that is running when the app closes.
 Parting = Literal["stop", "detach", "carry on"]
@@ -40,7 +60,7 @@ class GlitchProberApp(App[Parting]):
     CSS_PATH = "app.tcss"
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
-            Binding(str(number), f"pane('{name}')", name.title(), show=False, id=f"pane.{name}")
+            Binding(str(number), f"pane('{name}')", PANES[name][0], show=False, id=f"pane.{name}")
             for number, name in enumerate(PANES, start=1)
         ),
         Binding("slash", "search", "Search", id="app.search"),
@@ -60,7 +80,7 @@ class GlitchProberApp(App[Parting]):
         self._changed = asyncio.Event()
         self._awaits_verdicts = False  # and then shows them, unless the user has chosen a pane
         self._tabs = Tabs(
-            *(Tab(f"{n} {name.title()}", id=name) for n, name in enumerate(PANES, start=1))
+            *(Tab(f"{n} {PANES[name][0]}", id=name) for n, name in enumerate(PANES, start=1))
         )
         self._tabs.can_focus = False
         self._status = StatusLine("status")
@@ -71,6 +91,8 @@ class GlitchProberApp(App[Parting]):
             VocabularyPane("vocabulary"),
             ConsolePane("console", session),
             RepairPane("repair"),
+            StudyPane("study"),
+            DataPane("data"),
             initial="model",
         )
 
@@ -81,6 +103,18 @@ class GlitchProberApp(App[Parting]):
             yield self._status
             yield Footer(compact=True)
 
+    def get_system_commands(self, screen: Screen[object]) -> Iterator[SystemCommand]:
+        for name, (title, purpose) in PANES.items():
+            yield SystemCommand(title, purpose, partial(self.action_pane, name))
+        for action, purpose in COMMANDS.items():
+            if self.check_action(action, ()):
+                yield SystemCommand(action.title(), purpose, getattr(self, f"action_{action}"))
+        yield from (c for c in super().get_system_commands(screen) if c.title in ("Theme", "Quit"))
+
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        if isinstance(event.widget, Input):
+            event.widget.cursor_blink = False  # each blink would cross the SSH link
+
     def on_mount(self) -> None:
         if self._request.target:
             self._begin(partial(self.session.start, self._request))
@@ -88,7 +122,7 @@ class GlitchProberApp(App[Parting]):
 
     @property
     def pane(self) -> Pane:
-        return self._panes.get_child_by_id(self._panes.current or PANES[0], Pane)
+        return self._panes.get_child_by_id(self._panes.current or "model", Pane)
 
     @work
     async def _poll(self) -> None:
@@ -122,6 +156,8 @@ class GlitchProberApp(App[Parting]):
             elif ended.fix and ended.state == "finished":
                 saved = " The model is saved." * ("save" in ended.stages)
                 self.notify(f"The scorecard is in pane 6.{saved}", title="Fix finished")
+            elif "capture" in ended.stages and ended.state == "finished":
+                self.notify("The plots are in pane 7.", title="Study finished")
             elif view.results and ended.state == "finished" and before.is_running:
                 news = "\n".join(
                     [*findings(view.results), "Try a token in pane 5; fix all in pane 6."]
@@ -172,12 +208,19 @@ class GlitchProberApp(App[Parting]):
 
     @on(RepairPane.FixAsked)
     def _fix(self, event: RepairPane.FixAsked) -> None:
+        self._begin_on_run(
+            lambda run: self.session.fix(run, event.settings, event.keep, event.save)
+        )
+
+    @on(StudyPane.StudyAsked)
+    def _study(self) -> None:
+        self._begin_on_run(self.session.study)
+
+    def _begin_on_run(self, action: Callable[[Run], None]) -> None:
         if results := self.view.results:
-            self._begin(
-                partial(self.session.fix, results.run, event.settings, event.keep, event.save)
-            )
+            self._begin(partial(action, results.run))
         else:
-            self.push_screen(error_dialog("No run is open. Scan a model or open a run in pane 1."))
+            self.push_screen(error_dialog(NO_RUN))
 
     @on(Tabs.TabActivated)
     def _switch_pane(self, event: Tabs.TabActivated) -> None:

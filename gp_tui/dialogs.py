@@ -12,6 +12,8 @@ from textual.widgets import Button, Static
 
 from engine.escapes import printable
 
+NO_RUN = "No run is open. Scan a model or open a run in pane 1."
+
 
 class Dialog(ModalScreen[str]):
     """Answers with the key of the chosen button, or "cancel" on Escape."""

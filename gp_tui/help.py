@@ -4,7 +4,7 @@ from textual.content import Content
 
 SECTIONS = {
     "Keys": {
-        "1 to 6": "panes",
+        "1 to 8": "panes",
         "Tab, Esc": "next field; leave a text field",
         "p": "pause the scan or fix, or continue it",
         "u": "unload the model, to free its memory",
@@ -12,6 +12,7 @@ SECTIONS = {
         "f, s": "filter and sort the vocabulary; elsewhere, s opens settings",
         "d": "a token's prompts and replies in full",
         "Enter": "try the token under the cursor in the console",
+        "w, i": "in the study: use the suggested layers; save the plots as images",
         "Ctrl+P": "command palette, with themes",
         "q": "quit; a running job can go on in the background",
     },
@@ -29,6 +30,7 @@ SECTIONS = {
         "unreachable": "no text encodes to this token",
         "patch": "a repair of one token, kept only if ordinary text is unharmed",
         "held-out": "a probe that the repair was not trained on",
+        "key layers": "where the SVM's features are read, and `activation` acts",
         "score": "the SVM's; above 0, it expects the token to fail",
         "recall": "the share of failing tokens that the SVM flags",
         "precision": "the share of flagged tokens that do fail",

@@ -53,7 +53,7 @@ def _detach(session: Session) -> None:
     """A thread cannot give the shell back, so a new process takes the run up."""
     # -P keeps the current folder off the path: it may hold someone else's `engine`.
     subprocess.Popen(
-        [sys.executable, "-P", "-m", "gp_tui", *session.continuation().arguments()],
+        [sys.executable, "-P", "-m", "gp_tui", *session.successor().arguments()],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

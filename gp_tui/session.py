@@ -1,14 +1,16 @@
 """The app's hold on the engine: at most one job, and the run that is on screen."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from engine import jobs
 from engine.progress import Progress
 from engine.runs.folder import Run
 from engine.runs.results import Results
-from engine.settings import EXECUTION_SETTINGS, FixSettings, as_options
+from engine.settings import EXECUTION_SETTINGS, FixSettings, StudySettings, as_options
+from engine.study import jobs as study_jobs
 from engine.trial import Question
 from engine.worker import Engine, Worker
 from gp_tui.token_index import TokenIndex
@@ -17,11 +19,12 @@ from gp_tui.view import View
 
 @dataclass(frozen=True)
 class Request:
-    """A model to scan, or a run to resume."""
+    """A model to scan, or a run to resume or study."""
 
     target: str
     typed: dict[str, object] = field(default_factory=dict)
     fresh: bool = False
+    command: Literal["open", "study"] = "open"
 
     def for_run(self, run: Run) -> "Request":
         """Resumes `run` in the way that this request would run."""
@@ -29,7 +32,7 @@ class Request:
         return Request(str(run.path), execution)
 
     def arguments(self) -> list[str]:
-        return ["open", *as_options(self.typed), *["--fresh"] * self.fresh, "--", self.target]
+        return [self.command, *as_options(self.typed), *["--fresh"] * self.fresh, "--", self.target]
 
 
 class Session:
@@ -69,6 +72,11 @@ class Session:
             partial(jobs.fix, run, settings, keep, save, self.request.typed)
         )
 
+    def study(self, run: Run) -> None:
+        execution = {k: v for k, v in self.request.for_run(run).typed.items() if k != "gpus"}
+        self.request = Request(str(run.path), execution, command="study")
+        self.worker = self.engine.submit(partial(study_jobs.study, run, StudySettings(), execution))
+
     def ask(self, results: Results, question: Question) -> Worker:
         """Beside the job, and in place of the question before."""
         if self._question:
@@ -82,6 +90,10 @@ class Session:
 
     def continuation(self) -> Request:
         return self.request.for_run(self.run) if self.run and self.run.exists() else self.request
+
+    def successor(self) -> Request:
+        """What a new process must do to carry this one's job on."""
+        return replace(self.continuation(), command=self.request.command)
 
     def stop(self) -> None:
         """Ends this process's job, or its watching of another's."""

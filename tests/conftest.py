@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="times to kill -9 a scan or a fix")
     parser.addoption(
         "--agreement-tokens",
         type=int,

@@ -49,8 +49,8 @@ def make_tokenizer():
     return tokenizer
 
 
-def random_model(folder, tokenizer, kind="llama", rows=None, **changes):
-    torch.manual_seed(0)
+def random_model(folder, tokenizer, kind="llama", rows=None, seed=0, **changes):
+    torch.manual_seed(seed)
     shape = SHAPE | {"vocab_size": rows or len(tokenizer) + PADDING_ROWS} | changes
     shape = {name: value for name, value in shape.items() if value is not ...}
     if vision := shape.pop("vision_config", None):
@@ -63,10 +63,10 @@ def random_model(folder, tokenizer, kind="llama", rows=None, **changes):
     return model
 
 
-def train_copier(folder):
+def train_copier(folder, seed=0):
     """Repeats every token, except the untrained ones, and some that it gets wrong in `echo`."""
     tokenizer = make_tokenizer()
-    model = random_model(folder, tokenizer, tie_word_embeddings=False)
+    model = random_model(folder, tokenizer, seed=seed, tie_word_embeddings=False)
     untrained = tokenizer.convert_tokens_to_ids(UNTRAINED)
     trained = list(range(2, min(untrained)))
     texts = {i: tokenizer.decode([i]) for i in trained}
@@ -88,6 +88,12 @@ def train_copier(folder):
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
+    sample = [token for token in trained[::4] if token not in fragile]
+    chosen = [_packed_logits(model, *prompt, sample).argmax(1) for prompt in prompts]
+    if (torch.stack(chosen) == torch.tensor(sample)).float().mean(1).min() < 0.95 and seed < 5:
+        return train_copier(
+            folder, seed + 1
+        )  # on other processors, a probe is sometimes not learnt
     with torch.no_grad():
         model.get_input_embeddings().weight[untrained] *= 0.1
         model.get_input_embeddings().weight[:2] *= 5  # the chat template's markers look trained

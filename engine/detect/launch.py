@@ -19,7 +19,7 @@ from engine.residence import model_for, model_of
 from engine.runs.folder import Run
 from engine.runs.manifest import Manifest
 from engine.settings import KIND_NAMES, Settings, expand_ranges
-from engine.steps import Steps
+from engine.steps import Steps, in_background
 from engine.worker import Job
 from profiles.model import default_key_layers
 from profiles.probe import ProbeSpec
@@ -31,10 +31,14 @@ def begin_scan(
     model = yield from model_for(source, crew.execution(settings), job)
     job.stage("control")
     yield
-    vocabulary = read_vocabulary(model)
+    probe, layers = compile_probe(spec, model), _key_layers(model, settings)
+    reading = in_background(partial(read_vocabulary, model))  # while the device warms up
+    try:
+        points = HookPoints(model.module, layers)
+        model.forward.check(probe.head_ids, probe.longest)
+    finally:
+        vocabulary = reading.result()  # within this step, so that nothing else uses the tokenizer
     ids = chosen_ids(settings, vocabulary)
-    layers = _key_layers(model, settings)
-    points = HookPoints(model.module, layers)
     hook_points, notes = _choose_features(points, layers, settings)
 
     make = partial(make_decoder, model, vocabulary.texts, settings, job)

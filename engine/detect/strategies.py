@@ -47,6 +47,7 @@ SUSPECTS = 64
 MAGIKARP_SHARE = 0.02
 HUNTER_ROUNDS = 20  # at most
 PCA_ROWS = 512
+MOST_SAMPLED = 5120  # by default: the time to fit an SVM grows with the square of this
 MAX_BLOCK = 32768
 
 
@@ -90,6 +91,8 @@ def draw_sample(ids: Ids, settings: Settings, classify: bool = True) -> tuple[Id
     # Shuffled, so that every block takes about as long and the time left is a fair guess.
     shuffled = np.random.default_rng(settings.seed).permutation(ids)
     sampled = max(1, round(settings.sample_rate * len(ids))) if classify else 0
+    if settings.strategy == "full" and settings.sample_rate == Settings().sample_rate:
+        sampled = min(sampled, MOST_SAMPLED)
     for_pca = min(sampled, max(PCA_ROWS, 2 * settings.components))
     return shuffled[:sampled], shuffled[sampled:], for_pca
 

@@ -51,9 +51,11 @@ class Contexts:
         return len(self.ids)
 
     def part(self, for_check: bool) -> "Contexts":
-        """The quarter to check, or the rest to train on. They are taken in runs, so that each
-        text is in both."""
-        chosen = (np.arange(len(self)) % 12 < 3) == for_check
+        """The quarter to check, or the rest to train on. Both get real occurrences, if there
+        are two."""
+        ranks = np.where(self.is_real, self.is_real.cumsum(), (~self.is_real).cumsum())
+        # Not every fourth, since the texts take turns and one of them would get all the checks.
+        chosen = np.isin(ranks % 12, (1, 6, 11)) == for_check
         return Contexts(self.ids[chosen], self.is_real[chosen])
 
     @staticmethod
@@ -134,7 +136,8 @@ class Anchors:
     def measure(
         self, tokens: list[int], each: int, rows: Tensor, by_divergence: bool
     ) -> Steps[Tensor]:
-        """[tokens, positions]: means, where token number n has contexts n × each and on."""
+        """[tokens, positions]: means, where token number n has contexts n × each and on. Where
+        a token's real occurrences alone give a higher one, that counts."""
         picks, found = [n * each + k for n in tokens for k in range(each)], []
         rows = rows.repeat_interleave(each, 0)
         for start in range(0, len(picks), PART):
@@ -144,7 +147,9 @@ class Anchors:
                 )
             found.append(divergence if by_divergence else rise)
             yield
-        return torch.cat(found).view(len(tokens), each, -1).mean(1)
+        nats = torch.cat(found).view(len(tokens), each, -1)
+        is_real = self.is_real[picks].view(len(tokens), each, 1)
+        return torch.fmax(nats.mean(1), (nats * is_real).sum(1) / is_real.sum(1))
 
     def _logprobs(self, picks: list[int]) -> Tensor:
         logits = self._rows.fork(picks).run(self._ids[picks], self._ids.shape[1])

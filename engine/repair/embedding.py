@@ -20,10 +20,11 @@ from engine.repair.spelling import Speller
 from engine.repair.training import Answers, Hold, Lesson, Recipe, Training
 from engine.runs.fixes import Repair
 from engine.steps import Steps
+from engine.vocabulary import Floats
 from profiles.lessons import load_lessons
 
 # Small steps, held to the token's behaviour in its contexts.
-HELD = Recipe(steps=54, least_steps=20, streak=8, rate=0.04, memory=0.995)
+HELD = Recipe(steps=56, least_steps=20, streak=8, rate=0.04, memory=0.995)
 # For an untrained row, which has no behaviour to keep. Only long spellings take all the steps.
 FREE = Recipe(steps=360, least_steps=20, streak=12, rate=0.5, memory=0.9, closes=True)
 # An untrained token that has no spelling is emitted only from a row many times the usual norm.
@@ -36,6 +37,7 @@ RETREATS = (1, 0.7, 0.45)  # shares of the learned change to try, until one does
 BARELY_TRAINED = 0.1  # an indicator under which a token is unlikely to be emitted at all
 LONGEST_SPELLING, LONGEST_BARE = 8, 3
 CHECKS_TO_PASS = 0.8
+CHECKS_TO_GO_ON = 0.3  # a held patch that passes so many is trained once more
 
 
 class EmbeddingPatch(Patch):
@@ -64,6 +66,7 @@ def embedding_scale(model: LanguageModel) -> float:
 class Attempt:
     recipe: Recipe
     answer: list[int]
+    start: Floats | None = None  # a row to go on from
 
 
 class EmbeddingMethod(Method):
@@ -95,19 +98,30 @@ class EmbeddingMethod(Method):
             )
             for token in block
         }
-        attempts = {token: self._attempts(token, contexts[token]) for token in block}
+        promising: dict[int, Repair] = {}  # harmless, and of some help
+        attempts = {token: self._attempts(token, contexts[token], promising) for token in block}
         repairs: dict[int, Repair] = {}
         while turn := {t: attempt for t in attempts if (attempt := next(attempts[t], None))}:
             for recipe in (FREE, BOLD, HELD):
-                if answers := {t: a.answer for t, a in turn.items() if a.recipe is recipe}:
-                    rows = yield from self._learn(answers, recipe, contexts)
+                if batch := {t: attempt for t, attempt in turn.items() if attempt.recipe is recipe}:
+                    rows = yield from self._learn(batch, recipe, contexts)
+                    answers = {token: attempt.answer for token, attempt in batch.items()}
                     tried = yield from self._check_harm(answers, rows, contexts, recipe is HELD)
-                    for repair in (yield from self._check_help(tried)):
+                    passed = yield from self._check_help(tried)
+                    for repair in tried:
+                        share = passed.get(repair.id, 0)
+                        if recipe is HELD and share >= CHECKS_TO_GO_ON:
+                            promising[repair.id] = repair
+                        if not repair.reason and share < CHECKS_TO_PASS:
+                            reason = f"no harmless patch helps: it passed {share:.0%} of the checks"
+                            repair = repair.left_alone(reason)
                         repairs[repair.id] = _with_history(repair, repairs.get(repair.id))
             attempts = {token: attempts[token] for token in turn if repairs[token].reason}
         return [repairs[token] for token in block]
 
-    def _attempts(self, token: int, contexts: Contexts) -> Iterator[Attempt]:
+    def _attempts(
+        self, token: int, contexts: Contexts, promising: dict[int, Repair]
+    ) -> Iterator[Attempt]:
         vocabulary = self.workshop.vocabulary
         if vocabulary.looks_untrained[token]:
             spelling = self._speller.spell(token)
@@ -120,23 +134,28 @@ class EmbeddingMethod(Method):
                 yield from [Attempt(FREE, [token]), *spelled, Attempt(BOLD, [token])]
         if len(contexts.part(for_check=False)):
             yield Attempt(HELD, [token])
+            if token in promising:
+                yield Attempt(HELD, [token], promising[token].row)
 
     def _learn(
-        self, answers: dict[int, list[int]], recipe: Recipe, contexts: dict[int, Contexts]
+        self, batch: dict[int, Attempt], recipe: Recipe, contexts: dict[int, Contexts]
     ) -> Steps[Tensor]:
         hold = None
         if recipe is HELD:
-            held = Contexts.pool(
-                [contexts[t].part(for_check=False) for t in answers], HOLD_CONTEXTS
-            )
-            aims = [_aim(self._library.share(token)) for token in answers]
+            held = Contexts.pool([contexts[t].part(for_check=False) for t in batch], HOLD_CONTEXTS)
+            aims = [_aim(self._library.share(token)) for token in batch]
             anchors = yield from Anchors.of(self.model, self.workshop.text_head, held, positions=1)
             written = self._library.written
             whitening = torch.from_numpy(written["whitening"]) if written else None
             hold = Hold(anchors, HOLD_CONTEXTS, torch.tensor(aims), whitening)
-        start = torch.stack([self._rows(answer).mean(0) for answer in answers.values()])
-        options = {t: self._answers(t) if recipe is HELD else [a] for t, a in answers.items()}
+        start = torch.stack([self._start(attempt) for attempt in batch.values()])
+        options = {t: self._answers(t) if recipe is HELD else [a.answer] for t, a in batch.items()}
         return (yield from self._training.learn(options, start, recipe, hold))
+
+    def _start(self, attempt: Attempt) -> Tensor:
+        if attempt.start is None:
+            return self._rows(attempt.answer).mean(0)
+        return torch.from_numpy(attempt.start).to(self.model.device) * embedding_scale(self.model)
 
     def _answers(self, token: int) -> Answers:
         """After a quote, a model would rather write a word without its leading space."""
@@ -183,21 +202,14 @@ class EmbeddingMethod(Method):
             todo = [token for token in todo if repairs[token].reason]
         return list(repairs.values())
 
-    def _check_help(self, repairs: list[Repair]) -> Steps[list[Repair]]:
-        """On prompts that training did not use, and that do not score the fix either."""
+    def _check_help(self, repairs: list[Repair]) -> Steps[dict[int, float]]:
+        """Shares passed of prompts that training did not use, and that do not score the fix."""
         patch = self.patch([repair for repair in repairs if not repair.reason])
         passes, total = dict.fromkeys(patch.ids, 0), len(self._checks)
         for probe in self._checks if patch.ids else ():
             for token, outcome in (yield from self.workshop.test(probe, patch.ids, patch)).items():
                 passes[token] += outcome.passed
-        return [
-            repair.left_alone(
-                f"no harmless patch helps: it passed {passes[repair.id]} of {total} checks"
-            )
-            if passes.get(repair.id, total) < CHECKS_TO_PASS * total
-            else repair
-            for repair in repairs
-        ]
+        return {token: count / total for token, count in passes.items()}
 
     @torch.no_grad()
     def _rows(self, ids: list[int]) -> Tensor:

@@ -48,7 +48,7 @@ class Hold:
 
 
 MOMENTUM, AVERAGING = 0.7, 0.75
-SURE = 0.4  # loss under which a lesson counts as passed: two chances in three
+SURE = 0.3  # loss under which a lesson counts as passed: three chances in four
 LEAST_TURNS = 0.2  # the share of steps that a course gets even when it is passed
 TRIAL_LESSONS = 2
 CONTEXTS_PER_STEP = 4

@@ -54,7 +54,7 @@ class Ablations:
 
     def fit(self, variant: Variant, **changes: Any) -> Steps[Fit | None]:
         """Algorithm 1 with these changes to the run's settings. None where it has no SVM."""
-        settings = self._truth.manifest.settings.model_copy(update=changes | {"seed": variant.seed})
+        settings = self._projections.settings.model_copy(update=changes | {"seed": variant.seed})
         numbers = (settings.sample_rate, settings.components, settings.svm_c, settings.svm_degree)
         key = f"{variant.name} {numbers}"
         if key not in self._stored.fits:
@@ -69,7 +69,7 @@ class Ablations:
 
     def parts(self) -> Steps[list[Row]]:
         """Table 4. Memory is that of the features that the SVM is fitted on."""
-        settings, projections = self._truth.manifest.settings, self._projections
+        settings, projections = self._projections.settings, self._projections
         fit, scores = (yield from self.fit(self._whole)), projections.table[NO_PCA]
         raw = None if np.isnan(scores).any() else self._judge(scores, settings, 0)
         sampled = len(draw_sample(projections.ids, settings)[0])

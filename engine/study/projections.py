@@ -42,11 +42,12 @@ class Projections:
 
     def __init__(self, model: LanguageModel, truth: Results, seeds: list[int], job: Job) -> None:
         self._model, self._truth, self._job, self._run = model, truth, job, truth.run
-        self._settings, layers = truth.manifest.settings, truth.manifest.key_layers
+        self.settings = truth.manifest.settings.model_copy(update={"strategy": "paper"})
+        layers = truth.manifest.key_layers
         self.ids: Ids = np.flatnonzero(truth.tested)
         points = HookPoints(model.module, layers)
         found = {
-            k: available_features(points, layers, k) for k in self._settings.features.split(",")
+            k: available_features(points, layers, k) for k in self.settings.features.split(",")
         }
         self._hooks = {kind: found[kind] for kind in HOOK_NAMES if found.get(kind)}
         names = [name for names in self._hooks.values() for name in names]
@@ -89,11 +90,11 @@ class Projections:
             for stale in self._run.path.glob(f"{self.folder}/f*"):  # features and fits rest on it
                 stale.unlink()
             if raw_seed != variant.seed:
-                settings = self._settings.model_copy(update={"seed": variant.seed})
+                settings = self.settings.model_copy(update={"seed": variant.seed})
                 sample, _, rows = draw_sample(self.ids, settings)
                 raw, raw_seed = (yield from self._raw(sample[:rows])), variant.seed
             components = max(
-                self._settings.components, MOST_COMPONENTS * (variant == self.by_seed[0])
+                self.settings.components, MOST_COMPONENTS * (variant == self.by_seed[0])
             )
             chosen = {name: raw[name] for kind in variant.kinds for name in self._hooks[kind]}
             pcas[variant.name] = Pca.fit(chosen, components)
@@ -103,16 +104,14 @@ class Projections:
 
     def _fit_without_pca(self) -> Steps[Svm | None]:
         """None if the sample's raw features do not fit in memory, as they did not in the paper."""
-        sample = draw_sample(self.ids, self._settings)[0]
+        sample = draw_sample(self.ids, self.settings)[0]
         failed = self._truth.failed[sample]
         free = min(map(hardware.free_memory, (self._model.device, torch.device("cpu"))))
         needed = 4 * len(sample) * (4 * self.width + 4 * len(sample))  # with working copies
         if needed > free or obstacle_to_fitting(failed, 0):
             return None
         inputs = torch.cat(list((yield from self._raw(sample)).values()), 1).cpu().numpy()
-        svm = yield from result_of(
-            in_background(lambda: Svm.fit(inputs, failed, self._settings, 0))
-        )
+        svm = yield from result_of(in_background(lambda: Svm.fit(inputs, failed, self.settings, 0)))
         return Svm(*(part.to(self._model.device) for part in vars(svm).values()))
 
     def _project(self, ids: Ids, pcas: dict[str, Pca], svm: Svm | None) -> Steps[Arrays]:

@@ -2,11 +2,9 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import ClassVar
 
 from textual import on, work
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, HorizontalGroup, VerticalScroll
 from textual.content import Content
 from textual.message import Message
@@ -20,8 +18,7 @@ from engine.runs import catalog
 from engine.runs.folder import Run
 from engine.settings import Settings
 from gp_tui import phrases
-from gp_tui.panes.pane import Pane
-from gp_tui.settings_form import SettingsForm
+from gp_tui.panes.with_settings import PaneWithSettings
 from gp_tui.widgets.lines import BAD, GOOD, MUTED, Lines, styled
 from gp_tui.widgets.stage_bar import stage_bar
 
@@ -34,10 +31,8 @@ WELCOME = (
 )
 
 
-class ModelPane(Pane):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("s", "settings", "Settings", id="model.settings"),
-    ]
+class ModelPane(PaneWithSettings):
+    KIND = Settings
 
     @dataclass
     class ScanAsked(Message):
@@ -49,8 +44,8 @@ class ModelPane(Pane):
         run: Run
 
     def __init__(self, id: str, model: str | None, typed: dict[str, object]) -> None:
-        super().__init__(id)
-        self._model, self._typed = model or DEFAULT_MODEL, typed
+        super().__init__(id, typed)
+        self._model = model or DEFAULT_MODEL
         self._cached: list[str] = []
         self._runs: list[Run] = []
 
@@ -70,26 +65,14 @@ class ModelPane(Pane):
             box.border_title = "This scan"
             yield Lines("facts")
 
-    def on_mount(self) -> None:
-        self._set_options(self._typed)
-
     def take_focus(self) -> None:
         self.query_one("#scan").focus()
-
-    @on(Button.Pressed, "#settings")
-    def action_settings(self) -> None:
-        self.app.push_screen(SettingsForm(Settings, self._typed), self._set_options)
-
-    def _set_options(self, typed: dict[str, object] | None) -> None:
-        self._typed = self._typed if typed is None else typed
-        options = phrases.options(self._typed)
-        self.query_one("#options", Lines).set([options or "default settings"])
 
     @on(Button.Pressed, "#scan")
     @on(Input.Submitted, "#name")
     def _ask_for_scan(self) -> None:
         self.take_focus()
-        self.post_message(self.ScanAsked(self.query_one("#name", Input).value.strip(), self._typed))
+        self.post_message(self.ScanAsked(self.query_one("#name", Input).value.strip(), self.typed))
 
     @on(OptionList.OptionSelected, "#cached")
     def _choose_model(self, event: OptionList.OptionSelected) -> None:

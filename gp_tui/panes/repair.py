@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from textual import on
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import HorizontalGroup, VerticalScroll
 from textual.content import Content
 from textual.message import Message
@@ -16,13 +15,12 @@ from engine.progress import Stage
 from engine.runs.fixes import finished_fixes
 from engine.settings import FixSettings, from_typed
 from gp_tui import phrases
-from gp_tui.panes.pane import Pane
+from gp_tui.panes.with_settings import PaneWithSettings
 from gp_tui.scorecard import scorecard_lines
-from gp_tui.settings_form import SettingsForm
 from gp_tui.widgets.lines import MUTED, Lines, styled
 from gp_tui.widgets.stage_bar import stage_bar
 
-STAGES: tuple[Stage, ...] = ("load", "write", "calibrate", "repair", "score", "save")
+STAGES: tuple[Stage, ...] = ("load", "write", "calibrate", "train", "repair", "score", "save")
 EMPTY = (
     "A fix gives each glitch token a new embedding, and keeps it only if ordinary text is "
     "unharmed. Its scorecard appears here: pass rates on probes that it never trained on, and the "
@@ -30,20 +28,15 @@ EMPTY = (
 )
 
 
-class RepairPane(Pane):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("s", "settings", "Settings", id="repair.settings"),
-    ]
+class RepairPane(PaneWithSettings):
+    KIND = FixSettings
+    ALWAYS_SHOWN: ClassVar[set[str]] = {"method", "tokens"}
 
     @dataclass
     class FixAsked(Message):
         settings: FixSettings
         keep: list[Path]
         save: Path | None
-
-    def __init__(self, id: str) -> None:
-        super().__init__(id)
-        self._typed: dict[str, object] = {}
 
     def compose(self) -> ComposeResult:
         with HorizontalGroup(classes="controls"):
@@ -64,20 +57,8 @@ class RepairPane(Pane):
             box.border_title = "Scorecards"
             yield Lines("scorecards")
 
-    def on_mount(self) -> None:
-        self._set_options(self._typed)
-
     def take_focus(self) -> None:
         self.query_one("#fix").focus()
-
-    @on(Button.Pressed, "#settings")
-    def action_settings(self) -> None:
-        self.app.push_screen(SettingsForm(FixSettings, self._typed), self._set_options)
-
-    def _set_options(self, typed: dict[str, object] | None) -> None:
-        self._typed = self._typed if typed is None else typed
-        chosen = from_typed(FixSettings, self._typed).model_dump(include={"method", "tokens"})
-        self.query_one("#options", Lines).set([phrases.options(chosen | self._typed)])
 
     @on(Button.Pressed, "#fix")
     @on(Input.Submitted)
@@ -86,7 +67,7 @@ class RepairPane(Pane):
         self.take_focus()
         self.post_message(
             self.FixAsked(
-                from_typed(FixSettings, self._typed),
+                from_typed(FixSettings, self.typed),
                 [Path(keep)] if keep else [],
                 Path(save) if save else None,
             )

@@ -85,6 +85,7 @@ async def test_a_scan_from_the_name_field_fills_every_pane(copier):
 @pytest.mark.parametrize("size", [(80, 24), (200, 60)])
 async def test_every_pane_explains_itself_while_it_is_empty(size):
     hints = ("A scan asks", "A scan first", "Recall is", "fragile:", "Open a run", "A fix gives")
+    hints += ("A study reads", "Fill in a field")
     async with opened(size=size) as screen:
         for key, hint in enumerate(hints, start=1):
             await screen.press("escape", str(key))
@@ -202,6 +203,45 @@ async def test_the_repair_pane_shows_the_scorecard_and_saves(finished_run, tmp_p
         await screen.enter("#save", str(tmp_path / "fixed"))
         await screen.shows("embedding:", "held-out probe", "finished")
         assert (tmp_path / "fixed" / "model.safetensors").exists()
+
+
+async def test_the_study_pane_plots_and_saves(finished_run, tmp_path):
+    async with opened(finished_run) as screen:
+        await screen.shows("finished", "undertrained")
+        await screen.press("7", "enter")
+        await screen.shows("Suggested key layers", "Wasserstein distance between")
+        await screen.press("w", "i")
+        while len(list(finished_run.glob("figures/*.png"))) < 2:
+            await screen.shows("Suggested")
+        assert len(list(tmp_path.glob("config/glitchprober/models/*.toml"))) == 1
+
+
+async def test_the_data_pane_checks_compares_and_exports(finished_run, tmp_path):
+    (tmp_path / "a.txt").write_text("the way\n[/INST] \x1b[2J")
+    async with opened(finished_run, size=(160, 40)) as screen:
+        await screen.shows("finished", "undertrained")
+        await screen.press("8")
+        await screen.enter("#check", str(tmp_path / "a.txt"))
+        await screen.shows("2 hits", r'a.txt:2: "\x1b[2J"')
+        await screen.enter("#compare", finished_run.name)
+        await screen.shows("tested in both", "near-ties")
+        await screen.enter("#export", str(tmp_path / "a.txt"))
+        await screen.shows("Replace it?")
+        await screen.press("enter")
+        await screen.enter("#export", str(tmp_path / "a.html"))
+        await screen.shows("Saved")
+        await screen.enter("#check", str(tmp_path / "[/none]"))
+        await screen.shows("Error", "No such")
+    assert (tmp_path / "a.txt").read_text().startswith("the way")
+    assert (tmp_path / "a.html").read_text().startswith("<!doctype")
+
+
+async def test_the_command_palette_opens_a_pane():
+    async with opened() as screen:
+        await screen.press("ctrl+p", *"stud")
+        await screen.shows("Where in the model")
+        await screen.press("down", "enter")
+        await screen.shows("A study reads")
 
 
 def test_the_index_finds_tokens_among_256000(finished_run):

@@ -1,61 +1,26 @@
 """The installed command on a real pseudo-terminal."""
 
-import fcntl
-import os
-import pty
 import re
 import signal
-import struct
-import subprocess
 import termios
-import threading
 from contextlib import suppress
 
 import pytest
 
-from tests.helpers import COMMAND, wait_until
+from tests.helpers import wait_until
+from tests.terminal import Terminal
 
 SLOW = ("--block-size", "1", "--strategy", "exhaustive")
-
-
-class Terminal:
-    def __init__(self, *arguments):
-        self.master, slave = pty.openpty()
-        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
-        self.process = subprocess.Popen(
-            [COMMAND, *map(str, arguments)],
-            preexec_fn=lambda: os.login_tty(slave),
-            pass_fds=[slave],
-            env=os.environ | {"TERM": "xterm-256color"},
-        )
-        os.close(slave)
-        os.set_blocking(self.master, False)
-        self.output, self._is_open = b"", True
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-
-    def _read(self):
-        while self._is_open:
-            with suppress(OSError):
-                self.output += os.read(self.master, 65536)
-            threading.Event().wait(0.005)
-
-    def shows(self, text):
-        wait_until(lambda: text.encode() in re.sub(rb"\x1b\[[0-9;?]*[a-zA-Z]", b"", self.output))
-
-    def type(self, keys):
-        os.write(self.master, keys.encode())
-
-    def hang_up(self):
-        self._is_open = False
-        self._reader.join()
-        os.close(self.master)
 
 
 @pytest.fixture
 def terminal():
     opened = []
-    yield lambda *arguments: opened.append(Terminal(*arguments)) or opened[-1]
+    yield (
+        lambda *arguments, **variables: (
+            opened.append(Terminal(*arguments, **variables)) or opened[-1]
+        )
+    )
     for each in opened:
         each.process.kill()
         each.process.wait()
@@ -96,3 +61,26 @@ def test_no_escape_sequence_of_a_token_reaches_the_terminal(finished_run, termin
     app = terminal(finished_run)
     app.shows(r'"\x1b[2J"')
     assert b"\x1b[2J" not in app.output and "\u202e".encode() not in app.output
+
+
+@pytest.mark.parametrize("command", [(), ("scan",)], ids=["app", "scan"])
+def test_a_stalled_terminal_does_not_hold_the_scan_up(cli, copier, terminal, command):
+    stalled = terminal(*command, copier.folder, *SLOW)
+    stalled.shows("Loading")
+    termios.tcflow(stalled.slave, termios.TCOOFF)  # as Ctrl+S does: every write blocks
+    wait_until(lambda: [run["state"] for run in cli.json("runs")] == ["finished"])
+    assert b"finished" not in stalled.output
+
+
+def test_an_idle_app_sends_nothing_and_colour_follows_the_terminal(finished_run, terminal):
+    plain = terminal(finished_run, NO_COLOR="1", COLORTERM="")
+    sixteen = terminal(finished_run, TERM="xterm", COLORTERM="")
+    for app in (plain, sixteen):
+        app.shows("undertrained")
+        app.type("5")  # a text field, whose cursor could blink
+        app.shows("Original")
+    wait_until(lambda: plain.is_silent_for(1.5), patience=15)
+    colours = rb"[\[;][34]8;5;([0-9]+)"  # of the palette of 256
+    greys = {16, 59, 102, 145, 188, *range(231, 256)}
+    assert set(map(int, re.findall(colours, plain.output))) <= greys
+    assert not re.search(rb"[\[;][34]8;[25];", sixteen.output)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 GATED_BLOCK = 2048
-QUERY_BLOCK, KEY_BLOCK = 32, 32
+QUERY_BLOCK, KEY_BLOCK, WARPS = 32, 32, 4
 
 
 def gated(gate: Tensor, data: Tensor, is_gelu: bool) -> Tensor:
@@ -97,6 +97,7 @@ def attention(
             *(head if shared else own),  # an empty tensor has no address
             *(output, scores, scaling, rows * new, new, length, shared, int(with_pattern)),
             *(heads, heads // kv_heads, width, QUERY_BLOCK, KEY_BLOCK),
+            num_warps=WARPS,
             num_stages=2,
         )
     return output, scores.softmax(-1).to(query.dtype).transpose(1, 2) if with_pattern else None

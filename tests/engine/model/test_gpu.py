@@ -40,8 +40,9 @@ def test_fused_kernels_round_no_worse_than_the_stock_model(
 
 def test_verdicts_are_those_of_the_cpu(cli, copier, monkeypatch):
     def verdicts(*options):
-        run = cli.json("scan", copier.folder, *SMALL_BLOCKS, "--fresh", *options)["run"]
-        return [row["verdict"] for row in cli.rows(run)]
+        summary = cli.json("scan", copier.folder, *SMALL_BLOCKS, "--fresh", *options)
+        controls = [control["passed"] for control in summary["control"]]
+        return controls + [row["verdict"] for row in cli.rows(summary["run"])]
 
     expected = verdicts("--device", "cpu")
     assert verdicts("--device", "cuda") == expected
@@ -79,3 +80,9 @@ def test_a_model_on_two_devices_is_scanned_and_fixed(
     ours, expected = ([row["verdict"] for row in cli.rows(r)] for r in (run["run"], finished_run))
     assert ours == expected
     assert cli.json("fix", run["run"], "--method", method)["patched"]
+
+
+def test_two_workers_share_a_card(cli, copier, finished_run):
+    command = ("scan", copier.folder, "--block-size", "2", "--device", "cuda:0", "--gpus", "2")
+    ours, expected = (cli.rows(run) for run in (cli.json(*command)["run"], finished_run))
+    assert [row["verdict"] for row in ours] == [row["verdict"] for row in expected]

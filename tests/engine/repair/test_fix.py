@@ -5,12 +5,16 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.repair import embedding
+from engine.repair.contexts import Contexts
 from engine.runs.folder import Run
 from engine.texts import pieces, real_texts
 from profiles.lessons import load_lessons
@@ -192,6 +196,14 @@ def test_a_break_at_any_checkpoint_of_a_fix_resumes_to_the_same_scorecard(
         assert [resumed[key] for key in fields] == [unbroken[key] for key in fields]
     assert number > 2
     assert not Run(Path(unbroken["run"])).pending_fix.exists()
+
+
+@given(st.lists(st.booleans(), max_size=48))
+def test_no_context_is_both_trained_on_and_checked(is_real):
+    contexts = Contexts(np.arange(len(is_real))[:, None], np.array(is_real, dtype=bool))
+    checked, trained = (contexts.part(for_check) for for_check in (True, False))
+    assert sorted([*checked.ids[:, 0], *trained.ids[:, 0]]) == list(range(len(is_real)))
+    assert checked.is_real.any() == any(is_real) and trained.is_real.any() == (sum(is_real) > 1)
 
 
 def test_no_probe_is_trained_on_and_no_scored_text_is_held_to():

@@ -40,7 +40,9 @@ def test_algorithm_2_acts_from_the_glitch_token_onward(copier, always_on, first)
         plain = stock(torch.tensor([HEAD + ids])).logits[0, len(HEAD) :]
         mlp.forward = adjusted
         expected = stock(torch.tensor([HEAD + ids])).logits[0, len(HEAD) :]
-    actual = logits_through_the_cache(load(copier.folder), FixSettings(always_on=always_on), ids)
+    actual = logits_through_the_cache(
+        load(copier.folder, device="cpu"), FixSettings(always_on=always_on), ids
+    )
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
     assert torch.allclose(actual[0], plain[0], atol=1e-3) != always_on
 

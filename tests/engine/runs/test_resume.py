@@ -3,12 +3,14 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from engine.progress import Progress
 from engine.runs.folder import Run
-from tests.helpers import SMALL_BLOCKS, fail_at_write, start, wait_until
+from tests.helpers import COMMAND, SMALL_BLOCKS, fail_at_write, start, wait_until
 
 
 def labels_written(home):
@@ -36,19 +38,6 @@ def test_a_break_at_any_checkpoint_resumes_to_the_same_results(
         assert cli.rows(cli.json("resume")["run"]) == unbroken
         assert kept.items() <= labels_written(home).items()
     assert number > 12
-
-
-@pytest.mark.parametrize(
-    "after", ["manifest.json", "chunks/raw-00002.npz", "chunks/labels-00006.npz"]
-)
-def test_kill_9_then_the_same_command(cli, copier, home, _finished_run, after):
-    command = ("scan", copier.folder, *SMALL_BLOCKS)
-    process = start(*command)
-    wait_until(lambda: any(home.glob(f"runs/*/{after}")))
-    process.kill()
-    process.communicate()
-    assert cli.json("runs")[0]["state"] == "interrupted"
-    assert cli.rows(cli.json(*command)["run"]) == cli.rows(_finished_run)
 
 
 @pytest.mark.parametrize(
@@ -131,3 +120,36 @@ def test_a_run_from_a_newer_version_is_left_alone(cli, finished_run):
     file.write_text(file.read_text().replace('"format_version":1', '"format_version":99'))
     assert "newer glitchprober" in cli.refusal("resume", finished_run)
     assert "newer glitchprober" in cli("runs").err
+
+
+def test_a_run_copied_from_another_machine_in_mid_job_resumes(
+    cli, copier, monkeypatch, tmp_path, _finished_run
+):
+    """Its lock, its progress and a request to stop are as stale as after a reboot."""
+    run = Run(interrupt(cli, monkeypatch, "scan", copier.folder, *SMALL_BLOCKS))
+    run.write_progress(Progress(state="running", run="/elsewhere"))
+    run.stop_request.touch()
+    lock = run.try_lock()
+    copy = shutil.copytree(run.path, tmp_path / "other" / "runs" / "renamed")
+    monkeypatch.setenv("GLITCHPROBER_HOME", str(tmp_path / "other"))
+    assert cli.json("runs")[0]["state"] == "interrupted"
+    assert cli.json("resume", "renamed")["run"] == str(copy)
+    assert cli.rows(copy) == cli.rows(_finished_run)
+    lock.release()
+
+
+def test_a_read_only_data_dir_is_named_and_can_still_be_read(copier, finished_run, home):
+    # Without this capability, root obeys permissions too.
+    prefix = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+
+    def command(*arguments):
+        return subprocess.run([*prefix, COMMAND, *arguments], capture_output=True, text=True)
+
+    subprocess.run(["chmod", "-R", "a-w", home], check=True)
+    try:
+        for arguments in (("scan", copier.folder), ("fix", finished_run)):
+            refused = command(*arguments)
+            assert (refused.returncode, "GLITCHPROBER_HOME" in refused.stderr) == (2, True)
+        assert "zorblax" in command("export", finished_run).stdout
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", home], check=True)

@@ -1,0 +1,73 @@
+"""kill -9 at seeded random moments. `--kills 100` is the full test."""
+
+import multiprocessing
+import os
+import random
+import shutil
+import time
+from collections import Counter
+from dataclasses import replace
+
+from engine.repair import embedding, fixing, losses, workshop, writing
+from engine.runs import catalog
+from engine.runs.fixes import finished_fixes
+from gp_tui.cli import execute
+from tests.helpers import SMALL_BLOCKS
+
+PROCESSES = multiprocessing.get_context("forkserver")  # which imports torch only once
+PROCESSES.set_forkserver_preload(
+    ["engine.repair.fixing", "engine.crew.leading", "engine.detect.launch"]
+)
+
+
+def run_command(home, arguments, ready):
+    """With a short fix in many blocks, which patches every token that it can."""
+    os.environ["GLITCHPROBER_HOME"] = str(home)
+    fixing.MAX_BLOCK, losses.WINDOWS, writing.LENGTH = 2, 1, 16
+    for name in ("HELD", "FREE", "BOLD"):
+        setattr(embedding, name, replace(getattr(embedding, name), steps=3))
+    embedding.CHECKS_TO_PASS = 0
+    workshop.real_texts = lambda _: {"prose": ["the way of the word " * 40]}
+    ready.set()
+    execute([*arguments, "--device", "cpu"])
+
+
+def is_killed(home, arguments, after=None):
+    process = PROCESSES.Process(
+        target=run_command, args=(home, arguments, ready := PROCESSES.Event())
+    )
+    process.start()
+    assert ready.wait(120)
+    process.join(after)
+    process.kill()
+    process.join()
+    assert process.exitcode in (0, -9)
+    return process.exitcode != 0
+
+
+def outcome(cli):
+    [run] = catalog.all_runs()[0]
+    [(fix, card)] = finished_fixes(run)
+    rows = [repair.row.tolist() for repair in fix.read_repairs("settled") if not repair.reason]
+    assert rows and catalog.overview(run).state == "finished"
+    return cli.rows(run.path), card.model_dump(exclude={"created"}), rows
+
+
+def test_every_resume_ends_with_the_results_of_an_unbroken_run(cli, copier, home, request):
+    commands = [("scan", copier.folder, *SMALL_BLOCKS), ("fix", copier.folder)]
+    is_killed(home, ["scan", "--help"])  # starts the server
+    seconds = {}
+    for command in commands:
+        started = time.monotonic()
+        is_killed(home, command)
+        seconds[command] = time.monotonic() - started
+    unbroken, rng, kills = outcome(cli), random.Random(0), Counter()
+    while kills.total() < request.config.getoption("--kills") or len(kills) < len(commands):
+        shutil.rmtree(home)
+        for command in commands:
+            for _ in range(4):
+                if not is_killed(home, command, rng.uniform(0, 0.8 * seconds[command])):
+                    break
+                kills[command[0]] += 1
+            is_killed(home, command)
+        assert outcome(cli) == unbroken
