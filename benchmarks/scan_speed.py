@@ -1,10 +1,9 @@
-"""Times the scan beside batched `generate`, on the same probe, dtype and threads.
+"""Times the scan beside its peers, on the same probe, dtype and threads.
 
     .venv/bin/python -m benchmarks.scan_speed [MODEL...] [--probes echo paper authors]
 
 The scan is the installed command, timed by its own `seconds.scan`: everything but imports and
-loading the weights. `generate` gets a random sample of the same tokens at several batch sizes,
-and its best rate counts.
+loading the weights. Each peer gets a random sample of the same tokens.
 """
 
 import argparse
@@ -19,9 +18,12 @@ from pathlib import Path
 
 import psutil
 import torch
+from transformers import AutoConfig
 
+from benchmarks import baselines
 from engine.runs.folder import Run
 from engine.runs.results import Results
+from tests.helpers import load
 from tests.reference import Reference
 
 MIB = 1 << 20
@@ -40,50 +42,72 @@ def run_scan(model, probe, options):
     return summary, Results(Run(Path(summary["run"]))), peak
 
 
-def generate_rate(reference, probe, ids, batch_size):
-    sample = random.Random(batch_size).sample(ids, min(batch_size, len(ids)))
-    started = time.perf_counter()
-    reference.failed(probe, sample, batch_size)
-    return len(sample) / (time.perf_counter() - started)
+def vllm_rates(python, manifest, ids):
+    probe, on_cpu = manifest.probe, not torch.cuda.is_available()
+    task = {"model": manifest.model, "dtype": manifest.dtype, "lengths": [probe.max_new_tokens, 1]}
+    task |= {"prompts": baselines.prompts_for(probe, ids, 516), "eager": on_cpu}
+    task |= {"block_size": 32 if on_cpu else 16}  # the least that it takes
+    with tempfile.NamedTemporaryFile() as rates:
+        command = [python, Path(__file__).with_name("vllm_rate.py"), rates.name]
+        subprocess.run(command, input=json.dumps(task).encode(), stdout=sys.stderr, check=True)
+        return dict(zip(("vLLM", "vLLM, one token"), json.load(rates), strict=True))
+
+
+def peer_rates(manifest, ids, arguments):
+    module, probe = Reference(manifest.model, attention=None).model, manifest.probe
+    module.to(arguments.device, getattr(torch, manifest.dtype))
+    baselines.generate_rate(module, probe, ids, 2)  # warm-up
+    rates = {
+        f"generate, batch {size}": baselines.generate_rate(module, probe, ids, size)
+        for size in arguments.batch_sizes
+    }
+    if module.config.model_type == "llama":  # generate_batch does not take every architecture
+        for size in (64, 256):
+            rate = baselines.generate_batch_rate(module, probe, ids, 256, size)
+            rates[f"generate_batch, one token, {size} positions a pass"] = rate
+    return rates | (vllm_rates(arguments.vllm, manifest, ids) if arguments.vllm else {})
+
+
+def report_first_pass(results, ids, device):
+    """Returns the size of the weights."""
+    model, sample = load(results.manifest.model, device=device), ids[:2048]
+    seconds = baselines.first_pass_seconds(model, results.run, sample)
+    rate = baselines.matmul_rate(model.device, model.module.dtype)
+    floor = len(sample) * baselines.first_pass_flops(model, results.manifest.probe) / rate
+    print(f"  first pass: {floor / seconds:.0%} of the floor at {rate / 1e9:,.0f} GFLOP/s")
+    return model.module.get_memory_footprint()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", default=["HuggingFaceTB/SmolLM2-135M-Instruct"])
     parser.add_argument("--probes", nargs="+", default=["echo", "paper", "authors"])
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[32, 64, 128, 256])
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 32, 64, 128])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tokens", type=int, help="scan a random sample; default: all tokens")
+    parser.add_argument("--vllm", metavar="PYTHON", help="of an environment that has vLLM")
     arguments = parser.parse_args()
     home = tempfile.TemporaryDirectory()
     os.environ.setdefault("GLITCHPROBER_HOME", home.name)
 
     print(f"{arguments.device}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    print("| model | probe | tokens | scan, s | tokens/s | `generate`, tokens/s (batch) | ratio "
-          "| RAM above the weights, MiB |\n|" + "---|" * 8)  # fmt: skip
     for model in arguments.models:
-        reference = Reference(model, attention=None)
         options = ["--device", arguments.device]
         if arguments.tokens:
-            ids = random.Random(0).sample(range(len(reference.tokenizer)), arguments.tokens)
+            rows = AutoConfig.from_pretrained(model).get_text_config().vocab_size
+            ids = random.Random(0).sample(range(rows), arguments.tokens)
             options += ["--ids", ",".join(map(str, ids))]
         for probe in arguments.probes:
             summary, results, peak = run_scan(model, probe, options)
-            reference.model.to(arguments.device, getattr(torch, results.manifest.dtype))
             ids, seconds = results.tested.nonzero()[0].tolist(), summary["seconds"]["scan"]
-            generate_rate(reference, summary["probe"], ids, 2)  # warm-up
-            best, batch = max(
-                (generate_rate(reference, summary["probe"], ids, size), size)
-                for size in arguments.batch_sizes
-            )
-            reference.model.cpu()
-            weights = reference.model.get_memory_footprint() if arguments.device == "cpu" else 0
             rate = len(ids) / seconds
-            print(
-                f"| {model} | {probe} | {len(ids):,} | {seconds:.0f} | {rate:.0f} "
-                f"| {best:.1f} ({batch}) | {rate / best:.1f}× | {(peak - weights) / MIB:,.0f} |",
-                flush=True,
+            print(f"{model}, {probe}: {len(ids):,} tokens in {seconds:.0f} s, {rate:.0f} a second")
+            weights = report_first_pass(results, ids, arguments.device) * (
+                arguments.device == "cpu"
             )
+            print(f"  RAM above the weights: {(peak - weights) / MIB:,.0f} MiB")
+            for name, other in peer_rates(results.manifest, ids, arguments).items():
+                print(f"  {name}: {other:.1f} a second, {rate / other:.1f}×", flush=True)
 
 
 if __name__ == "__main__":

@@ -67,10 +67,8 @@ def of_evaluation(evaluation: Evaluation) -> Figures:
         figure = _figure(2)
         axes = figure.subplots()
         for row, marker in zip(rows, "osD^v<*", strict=False):
-            spread = _column([row], "recall_sd")
-            axes.errorbar(
-                *_columns([row], "seconds", "recall"), spread, fmt=marker, label=row["strategy"]
-            )
+            x, y, spread = _columns([row], "seconds", "recall", "recall_sd")
+            axes.errorbar(x, y, spread, fmt=marker, label=row["strategy"])
         if sweep := evaluation.tables.get("sample_rate"):
             line = _columns(sweep, "estimated_seconds", "recall")
             axes.plot(*line, ".:", color="0.4", label="paper, γ from 0.1 to 0.7 (estimated)")

@@ -7,7 +7,8 @@ from functools import cache
 
 import torch
 from pydantic import BaseModel
-from torch import distributed
+from torch.distributed import FileStore, PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from engine.errors import JobError
 from engine.model.source import Source
@@ -28,7 +29,7 @@ class Order(BaseModel, frozen=True):
 
 
 class Board:
-    def __init__(self, store: distributed.Store) -> None:
+    def __init__(self, store: Store) -> None:
         self._store, self._number = store, -1  # of the order at hand
 
     def post(self, order: Order) -> None:
@@ -66,14 +67,14 @@ class Board:
 
 @cache
 def torchrun_board() -> Board:
-    store, _, _ = next(distributed.rendezvous("env://"))
+    store, _, _ = next(rendezvous("env://"))
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return Board(distributed.PrefixStore(f"glitchprober/{attempt}", store))
+    return Board(PrefixStore(f"glitchprober/{attempt}", store))
 
 
 def file_board(path: str) -> Board:
     """For one machine. It opens no port."""
-    return Board(distributed.FileStore(path, -1))
+    return Board(FileStore(path, -1))
 
 
 def on_card(settings: Settings, card: int) -> Settings:

@@ -80,8 +80,8 @@ def first_step_logprobs(ids: list[int], logits: Tensor, texts: list[str]) -> Ten
 
     The right answer has several spellings, since a match ignores case and surrounding space.
     """
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    own = logprobs.gather(1, torch.tensor(ids, device=logits.device)[:, None])
+    logprobs = logits.log_softmax(-1)
+    own = logprobs.gather(1, torch.tensor(ids, device=logits.device)[:, None]).float()
     table = torch.cat([own, torch.full_like(own, LEAST_LOGPROB), own], dim=1).cpu()
     doubtful = (table[:, 0] < math.log(0.5)).nonzero()[:, 0].tolist()  # elsewhere it is the best
     best = logprobs[doubtful, : len(texts)].topk(min(CANDIDATES, len(texts)))

@@ -41,7 +41,8 @@ class Pca:
         """Adds one hook point's share to a projection [rows, components], or begins one."""
         total, axes = -self.offset if total is None else total, self.axes[name].T
         if values.is_cuda and values.dtype == axes.dtype:
-            return total + torch.mm(values, axes, out_dtype=torch.float32)
+            # Transposed, since rows of 75 numbers would be misaligned for the fast kernels.
+            return total + torch.mm(axes.T, values.T, out_dtype=torch.float32).T
         return torch.addmm(total, values.float(), axes.float())
 
     def project(self, raw: dict[str, Tensor]) -> Tensor:

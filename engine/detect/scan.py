@@ -87,7 +87,7 @@ class Scan:
 
     def _stage(self, stage: BlockStage, crew: Crew) -> Steps[None]:
         blocks = self._run.manifest.blocks
-        own, shared = [], []
+        own, shared = list[int](), list[int]()
         for index, block in enumerate(blocks):
             if block.stage == stage:  # others can begin once there is a PCA
                 (own if block.fits_pca or stage == "suspects" else shared).append(index)

@@ -43,12 +43,12 @@ class LoraPatch(Patch):
     @contextmanager
     def applied(self, onward: Tensor, last: int) -> Iterator[None]:
         def add(down: Tensor, up: Tensor, _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-            change = inputs[0].to(down) @ down @ up
+            change: Tensor = inputs[0].to(down) @ down @ up
             return output + change.to(output)
 
         with ExitStack() as hooks:
-            for layer, factors in self._factors.items():
-                hooks.enter_context(layer.register_forward_hook(partial(add, *factors)))
+            for layer, (down, up) in self._factors.items():
+                hooks.enter_context(layer.register_forward_hook(partial(add, down, up)))
             yield
 
 

@@ -116,8 +116,8 @@ class Training:
         batch when it is done."""
         adam = _Adam(start, recipe.memory, hold.whitening if hold else None)
         tasks = []
-        for course in self._courses:
-            tasks.append((yield from self._easiest(course, answers, start)))
+        for lessons in self._courses:
+            tasks.append((yield from self._easiest(lessons, answers, start)))
         stretches = [self._stretch([answer[0] for _, answer in each]) for each in tasks]
         streak, drift, weight = start.new_zeros(3, len(answers))
         weight += FIRST_WEIGHT

@@ -74,10 +74,10 @@ class Ablations:
         raw = None if np.isnan(scores).any() else self._judge(scores, settings, 0)
         sampled = len(draw_sample(projections.ids, settings)[0])
         variants = (
-            ("as printed", fit and fit.validated, settings.components),
-            ("no validation", fit and fit.outside, settings.components),
-            ("no PCA", raw and raw.validated, projections.width),
-            ("neither", raw and raw.outside, projections.width),
+            ("as printed", fit.validated if fit else None, settings.components),
+            ("no validation", fit.outside if fit else None, settings.components),
+            ("no PCA", raw.validated if raw else None, projections.width),
+            ("neither", raw.outside if raw else None, projections.width),
         )
         return [
             {"variant": name, **figures(confusion), "feature_bytes": 4 * sampled * width}
@@ -90,10 +90,15 @@ class Ablations:
         for variant in self._projections.feature_sets:
             for c, degree in SVM_SETTINGS:
                 fit = yield from self.fit(variant, svm_c=c, svm_degree=degree)
+                row: Row = {"features": " + ".join(variant.kinds), "c": c, "degree": degree}
                 rows.append(
-                    {"features": " + ".join(variant.kinds), "c": c, "degree": degree}
-                    | figures(fit and fit.outside)
-                    | {"estimated_validation_seconds": fit and self._validation_seconds(fit)}
+                    row
+                    | figures(fit.outside if fit else None)
+                    | {
+                        "estimated_validation_seconds": self._validation_seconds(fit)
+                        if fit
+                        else None
+                    }
                 )
         return rows
 
@@ -104,8 +109,8 @@ class Ablations:
             fit = yield from self.fit(self._whole, **{setting: value})
             rows.append(
                 {setting: value, "f1_before_validation": fit.outside.f1 if fit else None}
-                | figures(fit and fit.validated)
-                | {"estimated_seconds": fit and self._total_seconds(fit)}
+                | figures(fit.validated if fit else None)
+                | {"estimated_seconds": self._total_seconds(fit) if fit else None}
             )
         return rows
 
@@ -138,4 +143,4 @@ class Ablations:
 
 def figures(confusion: Confusion | None) -> Row:
     names = ("true_positive", "precision", "recall", "f1")
-    return {name: confusion and getattr(confusion, name) for name in names}
+    return {name: getattr(confusion, name, None) for name in names}

@@ -25,9 +25,9 @@ from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES
 STREAM_SECONDS = 0.1
 SCANS_PROBE, OWN_PROMPT, OWN_CHAT = "the scan's probe", "own prompt", "own chat prompt"
 EMPTY = (
-    "Type a token, #id or a sentence and press Enter; a failed token is repaired on the spot.",
-    r"Spaces count. Write \n, \x1b or \u202e for control characters, and \\ for a backslash.",
-    "→ accepts a completion, ↑ and ↓ go through the history, Esc leaves the field.",
+    "Type a token, #id or a sentence. A failed token is repaired on the spot.",
+    r"Spaces count. Write \n or \x1b for control characters, \\ for a backslash.",
+    "→ completes, ↑ and ↓ go through the history, Esc leaves the field.",
 )
 
 

@@ -61,7 +61,8 @@ class StudyPane(Pane):
         self._draw()
 
     def show_results(self) -> None:
-        before, self._study = self._study, self.view.results and read_study(self.view.results.run)
+        before, results = self._study, self.view.results
+        self._study = read_study(results.run) if results else None
         self._draw()
         self.refresh_bindings()
         if self._study and not before and self.has_focus_within:

@@ -1,4 +1,4 @@
-"""Each pane as it looks. After a deliberate change: pytest --snapshot-update"""
+"""Each pane as it looks. After a deliberate change: pytest -n0 --snapshot-update"""
 
 import asyncio
 import time

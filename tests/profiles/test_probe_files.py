@@ -46,3 +46,12 @@ def test_key_layers_come_from_a_profile_or_the_same_relative_depth():
     for depth in range(1, 130):
         layers = default_key_layers({}, depth)
         assert 0 <= layers[0] <= layers[-1] < depth
+
+
+def test_a_probe_in_the_config_dir_is_found_by_name(tmp_path):
+    (folder := tmp_path / "config" / "glitchprober" / "probes").mkdir(parents=True)
+    for name in ("mine", "echo"):
+        (folder / f"{name}.toml").write_text('template = "Say {token}"')
+    assert load_probe("mine").template == "Say {token}" != load_probe("echo").template
+    with pytest.raises(ProfileError, match="one of: echo, mine"):
+        load_probe("other")

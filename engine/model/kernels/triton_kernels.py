@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 GATED_BLOCK = 2048
-QUERY_BLOCK, KEY_BLOCK, WARPS = 32, 32, 4
+QUERY_BLOCK, KEY_BLOCK, WARPS = 16, 32, 4  # the fastest of nine on an H100
 
 
 def gated(gate: Tensor, data: Tensor, is_gelu: bool) -> Tensor:

@@ -4,7 +4,7 @@ from importlib.resources import files
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaTokenizer
+from transformers import AutoTokenizer, LlamaTokenizer
 
 from engine.detect.prompts import compile_probe
 from engine.model.indicator import embedding_indicator
@@ -12,6 +12,7 @@ from engine.model.tokens import read_vocabulary
 from profiles.probe import load_probe
 from tests import tiny
 from tests.helpers import GPT2, PYTHIA, SMOL, load
+from tests.reference import Reference
 
 
 @functools.cache
@@ -86,3 +87,14 @@ def test_zero_and_copied_rows_look_untrained_without_hiding_the_others(tied):
     assert np.isfinite(indicator).all()
     low = set(np.flatnonzero(indicator < 0.3))
     assert low == {*range(10), *range(100, 140), *range(200, 230)}
+
+
+def test_a_tokenizer_of_250000_entries(cli, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
+    tiny.random_model(tmp_path, tokenizer, hidden_size=16, tie_word_embeddings=True)
+    summary = cli.json("scan", tmp_path, "--ids", "70,249990-250006", "--skip-control")
+    rows = cli.rows(summary["run"])
+    assert (len(rows), rows[70]["text"], rows[-1]["reason"]) == (250_007, " the", "padding")
+    tested = [row for row in rows if row["failed"] is not None]
+    expected = Reference(tmp_path).failed(summary["probe"], [row["id"] for row in tested])
+    assert [row["failed"] for row in tested] == expected != []

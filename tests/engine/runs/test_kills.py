@@ -1,4 +1,4 @@
-"""kill -9 at seeded random moments. `--kills 100` is the full test."""
+"""kill -9 at seeded random moments. `-n0 --kills 100` is the full test."""
 
 import multiprocessing
 import os

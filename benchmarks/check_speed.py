@@ -1,0 +1,75 @@
+"""Times `check` beside the tokenizer's own batch encoding of the same text.
+
+.venv/bin/python -m benchmarks.check_speed RUN TEXT_FILE [MEGABYTES...]
+"""
+
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import cycle, islice
+from pathlib import Path
+
+import psutil
+import pyarrow
+from pyarrow import parquet
+from tokenizers import Tokenizer
+
+from engine.runs.catalog import find_run
+
+VALUE, BATCH = 2000, 512  # characters, and values in one call of the tokenizer
+
+
+def write_csv(path, values):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([["text"], *([value] for value in values)])
+
+
+WRITERS = {
+    "one-line.txt": lambda path, values: path.write_text("".join(values), "utf-8"),
+    "one-line.json": lambda path, values: path.write_text(json.dumps([{"a": v} for v in values])),
+    "a.jsonl": lambda path, values: path.write_text(
+        "".join(json.dumps({"a": v}) + "\n" for v in values)
+    ),
+    "a.csv": write_csv,
+    "a.parquet": lambda path, values: parquet.write_table(pyarrow.table({"a": values}), path),
+}
+
+
+def check(run, file):
+    """Seconds of the whole command, and its peak memory."""
+    command = [Path(sys.executable).with_name("glitchprober"), "check", run.path, file]
+    started, peak = time.perf_counter(), 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        watched = psutil.Process(process.pid)
+        while process.poll() is None:
+            peak = max(peak, watched.memory_info().rss)
+            time.sleep(0.02)
+    assert process.returncode in (0, 1)
+    return time.perf_counter() - started, peak
+
+
+def main(name, source, *sizes):
+    run, text = find_run(name), Path(source).read_text("utf-8").replace("\n", " ")
+    tokenizer = Tokenizer.from_file(str(run.tokenizer_folder / "tokenizer.json"))
+    pieces = [text[start : start + VALUE] for start in range(0, len(text), VALUE)]
+    for megabytes in map(int, sizes or (20, 200)):
+        values = list(islice(cycle(pieces), megabytes * 1_000_000 // VALUE))
+        started = time.perf_counter()
+        for start in range(0, len(values), BATCH):
+            tokenizer.encode_batch_fast(values[start : start + BATCH], add_special_tokens=False)
+        alone = time.perf_counter() - started
+        print(f"{megabytes} MB: encode_batch_fast {alone:.1f} s", flush=True)
+        for kind, write in WRITERS.items():
+            with tempfile.TemporaryDirectory() as folder:
+                write(Path(folder, kind), values)
+                seconds, peak = check(run, Path(folder, kind))
+            print(
+                f"  {kind}: {seconds:.1f} s, {alone / seconds:.0%}, {peak / 1e6:.0f} MB", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
