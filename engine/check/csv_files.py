@@ -49,7 +49,7 @@ def _dialect(lines: list[str], delimiters: str, fields: list[str]) -> dict[str, 
     def fit(delimiter: str) -> tuple[bool, float, int]:
         rows = [row for row in _rows(lines, {"delimiter": delimiter}) if any(row)]
         width, count = (Counter(map(len, rows)).most_common(1) or [(1, 0)])[0]
-        has_field = any(cell.strip() in fields for row in rows for cell in row)
+        has_field = any(_names_one(row, fields) for row in rows)
         share = count / max(len(rows), 1)
         return has_field, share * (width > 1 and share >= 0.5), -delimiters.index(delimiter)
 
@@ -67,10 +67,14 @@ def _header(rows: list[list[str]], fields: list[str]) -> tuple[int, list[str]]:
     """The first row that names a field, or else the first that is fuller than a title."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     usual = (Counter(filter(None, filled)).most_common(1) or [(0, 0)])[0][0]
-    named = (n for n, row in enumerate(rows) if any(cell.strip() in fields for cell in row))
+    named = (n for n, row in enumerate(rows) if _names_one(row, fields))
     full = (n for n, count in enumerate(filled) if count > usual / 2)
     number = next(chain(named, full), None)
     return (0, []) if number is None else (number, rows[number])
+
+
+def _names_one(row: list[str], fields: list[str]) -> bool:
+    return any(cell.strip().casefold() == name.casefold() for cell in row for name in fields)
 
 
 def _rows(lines: list[str], dialect: dict[str, Any]) -> list[list[str]]:

@@ -10,6 +10,7 @@ from engine.check.passage import LONGEST_VALUE, Unreadable
 from engine.errors import first_line
 
 PIECE = 1 << 18  # characters; a longer line is parsed as a stream
+MOST_MESSAGES = 1024
 
 Record = tuple[int, str, Any]  # its first line, its field, and itself
 
@@ -45,6 +46,7 @@ class _Document:
         self._parser = ijson.parse_coro(self._events, multiple_values=True, use_float=True)
         self._array: tuple[int, str] | None = None  # the outermost one that is open: depth, field
         self._record: tuple[int, Any] | None = None  # being built: its line, and its builder
+        self._messages: list[tuple[int, Any]] = []  # each with its line
 
     @property
     def is_complete(self) -> bool:
@@ -71,12 +73,28 @@ class _Document:
                 elif event == "string":
                     yield self.first_line, field, value
             elif self._depth < self._array[0]:
+                yield from self._conversation(self._array[1])
                 self._array = None
             else:
                 self._record = self._record or (line, ijson.ObjectBuilder())
                 self._record[1].event(event, value)
                 if self._depth == self._array[0]:
-                    yield self._record[0], self._array[1], self._record[1].value
+                    yield from self._item(self._record[0], self._array[1], self._record[1].value)
                     self._record = None
         self._events.clear()
         return moved_on
+
+    def _item(self, line: int, field: str, value: Any) -> Iterator[Record]:
+        """Chat messages in a row are one record, which goes through the template as a whole."""
+        is_message = isinstance(value, dict) and {"role", "content"} <= value.keys()
+        if not is_message or len(self._messages) == MOST_MESSAGES:
+            yield from self._conversation(field)
+        if is_message:
+            self._messages.append((line, value))
+        else:
+            yield line, field, value
+
+    def _conversation(self, field: str) -> Iterator[Record]:
+        if self._messages:
+            yield self._messages[0][0], field, [message for _, message in self._messages]
+            self._messages = []

@@ -8,6 +8,8 @@ from typing import Any
 from engine.check.chat import ChatTemplate
 from engine.check.passage import BODY, LONGEST_VALUE, Passage, Unreadable, stretch
 
+INDEX = re.compile(r"\[[0-9]+\]")
+
 
 class Records:
     """`fields` narrows the check to those, if there are any."""
@@ -27,8 +29,8 @@ class Records:
 
     def _match(self, field: str) -> set[str]:
         """`content`, `messages` and `messages.content` all name `messages[2].content`."""
-        paths = [f".{path.strip()}." for path in (field, re.sub(r"\[[0-9]+\]", "", field))]
-        return {name for name in self.fields if any(f".{name}." in path for path in paths)}
+        paths = f".{field}.\0.{INDEX.sub('', field)}.".casefold()
+        return {name for name in self.fields if f".{name.casefold()}." in paths}
 
     def passages(self, line: int, field: str, value: Any) -> Iterator[Passage]:
         if isinstance(value, str):

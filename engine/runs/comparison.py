@@ -37,7 +37,8 @@ class Comparison:
             )
         self.same_probes = _wordings(first) == _wordings(second)
         self._only_rounding = (
-            self.same_probes and first.manifest.revision == second.manifest.revision
+            first.manifest.revision == second.manifest.revision
+            and _wordings(first)[0] == _wordings(second)[0]
         )
 
     def changes(self, group: TokenGroup) -> Changes:
@@ -110,5 +111,5 @@ class Comparison:
         )
 
 
-def _wordings(results: Results) -> object:
+def _wordings(results: Results) -> list[object]:
     return [(p.head_text, p.tail_text, p.match, p.max_new_tokens) for p in results.manifest.probes]

@@ -63,7 +63,7 @@ def check(cli, *arguments, code=1):
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize("options", [(), ("--field", "text")], ids=["all", "field"])
+@pytest.mark.parametrize("options", [(), ("--field", "Text")], ids=["all", "field"])
 def test_every_format_gives_the_hits_of_its_values(
     cli, copier, finished_run, tmp_path, name, options
 ):
@@ -99,11 +99,14 @@ def test_cutting_a_long_text_changes_no_hit(
     assert [(hit["line"], hit["id"]) for hit in found["hits"]] == expected
 
 
-def test_chat_messages_are_checked_inside_the_template(cli, copier, own_copier, tmp_path):
+@pytest.mark.parametrize("indent", [None, 2])
+def test_chat_messages_are_checked_inside_the_template(cli, copier, own_copier, tmp_path, indent):
     change_weights(own_copier, lambda weights: weights[EMBEDDINGS][1].zero_())
     run = cli.json("scan", own_copier)["run"]
     messages = [{"role": "user", "content": "a zorblax"}, {"role": "assistant", "content": "the"}]
-    found = check(cli, run, write(tmp_path / "chat.jsonl", json.dumps({"messages": messages})))
+    found = check(
+        cli, run, write(tmp_path / "chat.jsonl", json.dumps({"messages": messages}, indent=indent))
+    )
     ids = copier.tokenizer.apply_chat_template(messages)["input_ids"]
     assert Counter(hit["id"] for hit in found["hits"]) == Counter(
         token for token in ids if token in (1, *copier.untrained)
