@@ -13,13 +13,14 @@ from engine.runs.folder import Arrays
 class Pca:
     """Kept in one piece for each hook point, so that features are never joined into one matrix."""
 
-    axes: dict[str, Tensor]  # each [components, width] in bfloat16
+    axes: dict[str, Tensor]  # each [components, width]
     offset: Tensor  # [components]: where the mean lands
     explained: Tensor  # [components]: shares of the variance
 
     @classmethod
-    def fit(cls, raw: dict[str, Tensor], components: int) -> Self:
-        """`raw` holds [rows, width] for each hook point. Axes beyond its rank are zero."""
+    def fit(cls, raw: dict[str, Tensor], components: int, for_bfloat16: bool = False) -> Self:
+        """`raw` holds [rows, width] for each hook point. Axes beyond its rank are zero.
+        For features in bfloat16 they are rounded to that, which a GPU multiplies far faster."""
         means = {name: values.mean(0) for name, values in raw.items()}
         first = next(iter(raw.values()))
         gram = first.new_zeros(len(first), len(first))
@@ -34,13 +35,14 @@ class Pca:
         weights[:, :rank] = vectors[:, :rank] / spectrum[:rank].sqrt()
         explained[:rank] = spectrum[:rank] / spectrum.sum()
         weights = weights.to(first.device)
-        axes = {name: (weights.T @ (raw[name] - means[name])).bfloat16() for name in raw}
+        dtype = torch.bfloat16 if for_bfloat16 else torch.float32
+        axes = {name: (weights.T @ (raw[name] - means[name])).to(dtype) for name in raw}
         return cls(axes, torch.stack([axes[n].float() @ means[n] for n in raw]).sum(0), explained)
 
     def add(self, total: Tensor | None, name: str, values: Tensor) -> Tensor:
         """Adds one hook point's share to a projection [rows, components], or begins one."""
         total, axes = -self.offset if total is None else total, self.axes[name].T
-        if values.is_cuda and values.dtype == axes.dtype:
+        if values.is_cuda and values.dtype == axes.dtype == torch.bfloat16:
             # Transposed, since rows of 75 numbers would be misaligned for the fast kernels.
             return total + torch.mm(axes.T, values.T, out_dtype=torch.float32).T
         return torch.addmm(total, values.float(), axes.float())
@@ -53,14 +55,21 @@ class Pca:
         return total
 
     def arrays(self) -> Arrays:
-        bits = {name: axes.view(torch.int16) for name, axes in self.axes.items()}  # for numpy
-        tensors = bits | {"offset": self.offset, "explained": self.explained}
-        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+        """numpy has no bfloat16, so its bits are stored as int16."""
+        tensors = self.axes | {"offset": self.offset, "explained": self.explained}
+        return {
+            n: _viewed(t, torch.bfloat16, torch.int16).cpu().numpy() for n, t in tensors.items()
+        }
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, device: torch.device) -> Self:
-        tensors = {name: torch.tensor(array, device=device) for name, array in arrays.items()}
+        tensors = {
+            name: _viewed(torch.tensor(array, device=device), torch.int16, torch.bfloat16)
+            for name, array in arrays.items()
+        }
         offset, explained = tensors.pop("offset"), tensors.pop("explained")
-        return cls(
-            {name: bits.view(torch.bfloat16) for name, bits in tensors.items()}, offset, explained
-        )
+        return cls(tensors, offset, explained)
+
+
+def _viewed(tensor: Tensor, old: torch.dtype, new: torch.dtype) -> Tensor:
+    return tensor.view(new) if tensor.dtype == old else tensor

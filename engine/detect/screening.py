@@ -62,7 +62,7 @@ class Screening:
             self._fit({i: self._read_raw(i) for i in fitting[:-1]} | {block: features})
 
     def _fit(self, raw: dict[int, dict[str, Tensor]]) -> None:
-        sample, pcas = _join(list(raw.values())), {}
+        manifest, sample, pcas = self._run.manifest, _join(list(raw.values())), {}
         reduced = {"ids": sample["ids"], "logprob": sample["logprob"]}
         for view in self._reader.views:
             columns = {
@@ -70,7 +70,9 @@ class Screening:
                 for key, values in sample.items()
                 if key.startswith(f"{view}/")
             }
-            pcas[view] = Pca.fit(columns, self._run.manifest.settings.components)
+            pcas[view] = Pca.fit(
+                columns, manifest.settings.components, manifest.dtype == "bfloat16"
+            )
             reduced[view] = pcas[view].project(columns)
         start = 0
         for block, features in raw.items():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -23,12 +23,24 @@ from engine.steps import Steps
 from engine.vocabulary import Floats
 from profiles.lessons import load_lessons
 
+MOSTLY_PATTERNS = (0.8, 0.2)  # a request has three times as many positions
 # Small steps, held to the token's behaviour in its contexts.
-HELD = Recipe(steps=56, least_steps=20, streak=8, rate=0.04, memory=0.995)
+HELD = Recipe(steps=56, least_steps=20, streak=8, rate=0.04, memory=0.995, sure=0.3)
 # For an untrained row, which has no behaviour to keep. Only long spellings take all the steps.
-FREE = Recipe(steps=360, least_steps=20, streak=12, rate=0.5, memory=0.9, closes=True)
+FREE = Recipe(
+    steps=360,
+    least_steps=20,
+    streak=12,
+    rate=0.5,
+    memory=0.9,
+    sure=0.4,
+    closing=0.2,
+    shares=MOSTLY_PATTERNS,
+)
 # An untrained token that has no spelling is emitted only from a row many times the usual norm.
-BOLD = Recipe(steps=200, least_steps=60, streak=20, rate=5, memory=0.9)
+BOLD = Recipe(
+    steps=200, least_steps=60, streak=20, rate=5, memory=0.9, sure=0.4, shares=MOSTLY_PATTERNS
+)
 
 HOLD_CONTEXTS = 3 * CHECK_CONTEXTS
 AIM = 0.065  # KL right after a rare token, in nats, that training steers for
@@ -37,7 +49,7 @@ RETREATS = (1, 0.7, 0.45)  # shares of the learned change to try, until one does
 BARELY_TRAINED = 0.1  # an indicator under which a token is unlikely to be emitted at all
 LONGEST_SPELLING, LONGEST_BARE = 8, 3
 CHECKS_TO_PASS = 0.8
-CHECKS_TO_GO_ON = 0.3  # a held patch that passes so many is trained once more
+CHECKS_TO_GO_ON = 0.3  # a patch that passes so many is trained once more
 
 
 class EmbeddingPatch(Patch):
@@ -110,7 +122,7 @@ class EmbeddingMethod(Method):
                     passed = yield from self._check_help(tried)
                     for repair in tried:
                         share = passed.get(repair.id, 0)
-                        if recipe is HELD and share >= CHECKS_TO_GO_ON:
+                        if share >= CHECKS_TO_GO_ON:
                             promising[repair.id] = repair
                         if not repair.reason and share < CHECKS_TO_PASS:
                             reason = f"no harmless patch helps: it passed {share:.0%} of the checks"
@@ -122,20 +134,23 @@ class EmbeddingMethod(Method):
     def _attempts(
         self, token: int, contexts: Contexts, promising: dict[int, Repair]
     ) -> Iterator[Attempt]:
-        vocabulary = self.workshop.vocabulary
+        vocabulary, attempts = self.workshop.vocabulary, []
         if vocabulary.looks_untrained[token]:
             spelling = self._speller.spell(token)
             spelled = (
                 [Attempt(FREE, spelling)] if spelling and len(spelling) <= LONGEST_SPELLING else []
             )
             if vocabulary.indicator[token] < BARELY_TRAINED:
-                yield from [*spelled, Attempt(BOLD, [token])]
+                attempts = [*spelled, Attempt(BOLD, [token])]
             else:
-                yield from [Attempt(FREE, [token]), *spelled, Attempt(BOLD, [token])]
+                attempts = [Attempt(FREE, [token]), *spelled, Attempt(BOLD, [token])]
         if len(contexts.part(for_check=False)):
-            yield Attempt(HELD, [token])
+            attempts.append(Attempt(HELD, [token]))
+        for attempt in attempts:
+            promising.pop(token, None)
+            yield attempt
             if token in promising:
-                yield Attempt(HELD, [token], promising[token].row)
+                yield replace(attempt, start=promising[token].row)
 
     def _learn(
         self, batch: dict[int, Attempt], recipe: Recipe, contexts: dict[int, Contexts]

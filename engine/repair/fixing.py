@@ -74,12 +74,13 @@ def _block_size(method: Method) -> int:
 def _repair_all(method: Method, tokens: list[int], job: Job) -> Steps[list[Repair]]:
     model, fix = method.model, method.fix
     repairs: list[Repair] = []
-    while stored := fix.read_repairs(f"block-{len(repairs):06d}"):
-        repairs += stored
     size = _block_size(method)
-    began, resumed_at = time.monotonic(), len(repairs)
-    job.stage("repair", len(repairs), len(tokens))
+    began, computed = time.monotonic(), 0
     while block := tokens[len(repairs) : len(repairs) + size]:
+        job.stage("repair", len(repairs), len(tokens))
+        if stored := fix.read_repairs(f"block-{len(repairs):06d}"):
+            repairs += stored
+            continue
         try:
             repaired = yield from method.repair(block)
         except Exception as error:
@@ -91,13 +92,14 @@ def _repair_all(method: Method, tokens: list[int], job: Job) -> Steps[list[Repai
             continue
         fix.write_repairs(f"block-{len(repairs):06d}", repaired)
         repairs += repaired
-        rate = (len(repairs) - resumed_at) / max(time.monotonic() - began, 1e-6)
-        job.stage("repair", len(repairs), len(tokens))
+        computed += len(repaired)
+        rate = computed / max(time.monotonic() - began, 1e-6)
         job.update(
             rate=rate,
             seconds_left=(len(tokens) - len(repairs)) / rate,
             checkpoint_time=time.time(),
             memory=used_memory(model.device),
         )
+    job.stage("repair", len(tokens), len(tokens))
     job.update(rate=None, seconds_left=None)
     return repairs

@@ -34,7 +34,9 @@ class Recipe:
     streak: int  # lessons passed in a row, each before its own step, that make a token done
     rate: float  # of the first step, as a share of a typical row's norm
     memory: float  # Adam's second beta
-    closes: bool = False  # also learn where the answer ends
+    sure: float  # the loss under which a lesson counts as passed
+    closing: float = 0.0  # the weight of also learning where the answer ends
+    shares: tuple[float, ...] | None = None  # of the steps, for each course; default: by need
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,6 @@ class Hold:
 
 
 MOMENTUM, AVERAGING = 0.7, 0.75
-SURE = 0.3  # loss under which a lesson counts as passed: three chances in four
 LEAST_TURNS = 0.2  # the share of steps that a course gets even when it is passed
 TRIAL_LESSONS = 2
 CONTEXTS_PER_STEP = 4
@@ -83,12 +84,12 @@ class _Adam:
 class _Timetable:
     """Gives each course a share of the steps that follows how hard the batch finds it."""
 
-    def __init__(self, courses: list[list[Lesson]]) -> None:
-        self._courses = [cycle(lessons) for lessons in courses]
+    def __init__(self, courses: list[list[Lesson]], shares: tuple[float, ...] | None) -> None:
+        self._courses, self._shares = [cycle(lessons) for lessons in courses], shares
         self._difficulty, self._credit = np.ones(len(courses)), np.zeros(len(courses))
 
     def next_lesson(self) -> tuple[int, Lesson]:
-        shares = (self._difficulty / self._difficulty.sum()).clip(LEAST_TURNS)
+        shares = np.clip(self._shares or self._difficulty / self._difficulty.sum(), LEAST_TURNS, 1)
         self._credit += shares / shares.sum()
         course = int(self._credit.argmax())
         self._credit[course] -= 1
@@ -123,15 +124,19 @@ class Training:
         weight += FIRST_WEIGHT
         aims = hold.aims.to(start.device) if hold else torch.ones_like(drift)
         active = torch.arange(len(answers), device=start.device)
-        timetable = _Timetable(self._courses)
+        timetable = _Timetable(self._courses, recipe.shares)
         for step in range(recipe.steps):
             chosen, rows = active.tolist(), adam.rows[active].requires_grad_()
             course, lesson = timetable.next_lesson()
-            closing = [lesson.closing] * recipe.closes
+            closing = [lesson.closing] * bool(recipe.closing)
             asked = [(tasks[course][n][0], tasks[course][n][1] + closing) for n in chosen]
             with torch.enable_grad():
-                loss = self._copy_loss(lesson, asked, rows, stretches[course][active])
-                [gradient] = torch.autograd.grad(loss.sum(), rows)
+                losses = self._copy_losses(lesson, asked, rows, stretches[course][active])
+                loss = goal = losses.sum(1)
+                if closing:
+                    ends = losses[range(len(asked)), [len(answer) - 1 for _, answer in asked]]
+                    loss, goal = loss - ends, loss - (1 - recipe.closing) * ends
+                [gradient] = torch.autograd.grad(goal.sum(), rows)
                 if hold:
                     moved, penalty = _harm(hold, chosen, rows, step)
                     gradient = gradient + torch.autograd.grad(weight[active] @ penalty, rows)[0]
@@ -139,7 +144,7 @@ class Training:
                     weight[active] *= (drift[active] / aims[active]).clamp(0.5, 2) ** 0.3
             adam.step(active, gradient, recipe.rate * self._norm * (1 - 0.7 * step / recipe.steps))
             timetable.record(course, loss.detach())
-            streak[active] = (streak[active] + 1) * (loss.detach() < SURE)
+            streak[active] = (streak[active] + 1) * (loss.detach() < recipe.sure)
             if step + 1 >= recipe.least_steps:
                 active = active[((streak < recipe.streak) | (drift > 1.5 * aims))[active]]
             self._report((step + 1) / recipe.steps)
@@ -158,17 +163,17 @@ class Training:
             for first in range(0, len(options), len(answers)):
                 numbers, tasks = zip(*options[first : first + len(answers)], strict=True)
                 with torch.no_grad():
-                    losses[first : first + len(tasks)] += self._copy_loss(
+                    losses[first : first + len(tasks)] += self._copy_losses(
                         lesson, list(tasks), start[list(numbers)], start.new_ones(len(tasks), 1)
-                    )
+                    ).sum(1)
                 yield
         best = {options[k][0]: options[k][1] for k in losses.argsort(descending=True).tolist()}
         return [best[number] for number in range(len(answers))]
 
-    def _copy_loss(
+    def _copy_losses(
         self, lesson: Lesson, tasks: list[Task], rows: Tensor, stretch: Tensor
     ) -> Tensor:
-        """[tokens]: cross-entropy of the whole answer."""
+        """[tokens, longest answer]: the cross-entropy of each piece, and 0 after the last."""
         ids, answers = zip(*tasks, strict=True)
         length = max(map(len, answers))
         padded = [answer + answer[-1:] * (length - len(answer)) for answer in answers]
@@ -181,7 +186,7 @@ class Training:
         leads = logits - logits.gather(-1, targets[..., None])  # of each rival over the answer
         losses = torch.cat([leads[:, :1] * stretch[:, None], leads[:, 1:]], 1).logsumexp(-1)
         lengths = targets.new_tensor([len(answer) for answer in answers])
-        return (losses * (torch.arange(length, device=rows.device) < lengths[:, None])).sum(1)
+        return losses * (torch.arange(length, device=rows.device) < lengths[:, None])
 
     @torch.no_grad()
     def _stretch(self, targets: list[int]) -> Tensor:
