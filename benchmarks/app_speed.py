@@ -78,6 +78,6 @@ def keys_during_a_scan(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as home:
         os.environ["GLITCHPROBER_HOME"] = home
-        cost_to_a_scan(sys.argv[1:] or ["openai-community/gpt2", "--ids", "0-7999"])
+        cost_to_a_scan(sys.argv[1:] or ["openai-community/gpt2", "--ids", "0-5999"])
         idling()
         keys_during_a_scan(f"{home}/model")

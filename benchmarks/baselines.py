@@ -72,7 +72,7 @@ def matmul_rate(device, dtype):
     kernels = [lambda: left @ right.T]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         kernels.append(
-            lambda: torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+            lambda: torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
         )
 
     def sustained(kernel):

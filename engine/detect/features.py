@@ -27,6 +27,7 @@ VIEWS = {"last": -1, "token": 0}
 
 CANDIDATES = 8  # first tokens that are looked at where the token itself is not the likeliest
 LEAST_LOGPROB = -12.0
+CACHED_LOGITS = 1 << 18  # that a CPU normalises without leaving its cache
 
 Sink = Callable[[str, str, Tensor], None]  # (view, hook name, values [rows, width])
 
@@ -80,17 +81,19 @@ def first_step_logprobs(ids: list[int], logits: Tensor, texts: list[str]) -> Ten
 
     The right answer has several spellings, since a match ignores case and surrounding space.
     """
-    logprobs = logits.log_softmax(-1)
-    own = logprobs.gather(1, torch.tensor(ids, device=logits.device)[:, None]).float()
+    size = len(logits) if logits.is_cuda else CACHED_LOGITS // logits.shape[1] + 1
+    tokens = torch.tensor(ids, device=logits.device)[:, None]
+    parts = zip(logits.split(size), tokens.split(size), strict=True)
+    own = torch.cat([part.log_softmax(-1).gather(1, token) for part, token in parts]).float()
     table = torch.cat([own, torch.full_like(own, LEAST_LOGPROB), own], dim=1).cpu()
     doubtful = (table[:, 0] < math.log(0.5)).nonzero()[:, 0].tolist()  # elsewhere it is the best
-    best = logprobs[doubtful, : len(texts)].topk(min(CANDIDATES, len(texts)))
+    best = logits[doubtful].log_softmax(-1)[:, : len(texts)].topk(min(CANDIDATES, len(texts)))
     rows = table.tolist()
-    for row, tokens, values in zip(
+    for row, candidates, values in zip(
         doubtful, best.indices.tolist(), best.values.tolist(), strict=True
     ):
         rows[row][2] = values[0]
-        for token, value in zip(tokens, values, strict=True):
+        for token, value in zip(candidates, values, strict=True):
             passed = judge("starts", texts[ids[row]], texts[token], complete=False)
             if passed is not False and texts[token].strip():
                 column = 0 if passed else 1

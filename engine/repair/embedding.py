@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from engine.detect.prompts import compile_probe, encode_tail
-from engine.model.loading import LanguageModel
 from engine.probe import Probe
 from engine.repair.contexts import AFTER, Anchors, Contexts
+from engine.repair.embedding_patch import EmbeddingPatch, embedding_scale
 from engine.repair.method import CHECK_CONTEXTS, TOKEN_COST_LIMIT, Method, harm_reason
-from engine.repair.patch import Patch, changed_embeddings
+from engine.repair.patch import Patch
 from engine.repair.spelling import Speller
 from engine.repair.training import Answers, Hold, Lesson, Recipe, Training
 from engine.runs.fixes import Repair
@@ -50,28 +48,6 @@ BARELY_TRAINED = 0.1  # an indicator under which a token is unlikely to be emitt
 LONGEST_SPELLING, LONGEST_BARE = 8, 3
 CHECKS_TO_PASS = 0.8
 CHECKS_TO_GO_ON = 0.3  # a patch that passes so many is trained once more
-
-
-class EmbeddingPatch(Patch):
-    def __init__(self, model: LanguageModel, repairs: list[Repair]) -> None:
-        repairs = sorted(repairs, key=lambda repair: repair.id)
-        super().__init__(model, [r.id for r in repairs], {r.id: r.spelling for r in repairs})
-        self.rows = torch.from_numpy(np.array([r.row for r in repairs], dtype=np.float32))
-        self._outputs = (self.rows * embedding_scale(model)).to(model.device, model.module.dtype)
-
-    def applied(self, onward: Tensor, last: int) -> AbstractContextManager[object]:
-        return changed_embeddings(self.model, self._replace)
-
-    def _replace(self, ids: Tensor, output: Tensor) -> Tensor:
-        if not self.ids:
-            return output
-        places = torch.searchsorted(self._ids, ids.contiguous()).clamp(max=len(self.ids) - 1)
-        return torch.where((self._ids[places] == ids)[..., None], self._outputs[places], output)
-
-
-def embedding_scale(model: LanguageModel) -> float:
-    """Gemma and others multiply a row as they look it up."""
-    return float(getattr(model.module.get_input_embeddings(), "embed_scale", 1.0))
 
 
 @dataclass(frozen=True)

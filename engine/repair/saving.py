@@ -12,7 +12,7 @@ from engine.errors import InputError, JobError
 from engine.model.loading import LanguageModel
 from engine.model.source import WEIGHT_FILES, model_files
 from engine.model.tokens import decode
-from engine.repair.embedding import EmbeddingPatch
+from engine.repair.embedding_patch import EmbeddingPatch
 from engine.repair.patch import Patch
 from engine.repair.split import SplitPatch
 from engine.runs.destination import NOTE

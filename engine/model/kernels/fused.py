@@ -1,4 +1,4 @@
-"""Fused norms, rotary embeddings and MLP gates on a GPU.
+"""Fused MLP gates, and on a GPU also norms and rotary embeddings.
 
 transformers copies Llama's layers into most other architectures. A layer gets a fused kernel only
 if its code is, instruction for instruction, the code that the kernel stands in for.
@@ -17,6 +17,8 @@ from torch.nn.functional import rms_norm
 from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama import modeling_llama as llama
+
+from engine.model.kernels import onednn
 
 ROTARY = "apply_rotary_pos_emb"
 
@@ -40,7 +42,13 @@ def _triton(device: torch.device) -> Any:
 
 def forward_for(module: Any) -> Callable[..., Any] | None:
     kind, weight = type(module), next(module.parameters(), None)
-    if weight is None or not weight.is_cuda:
+    if weight is None:
+        return None
+    if _same_code(kind.forward, llama.LlamaMLP.forward):
+        if weight.is_cuda and type(module.act_fn) in (SiLUActivation, nn.SiLU, GELUTanh):
+            return partial(_mlp, module) if _triton(weight.device) else None
+        return onednn.gated_forward_for(module)
+    if not weight.is_cuda:
         return None
     if _same_code(kind.forward, llama.LlamaRMSNorm.forward):
         return partial(_norm, module)
@@ -48,9 +56,6 @@ def forward_for(module: Any) -> Callable[..., Any] | None:
         kind._norm, GemmaRMSNorm._norm
     ):
         return partial(_offset_norm, module)
-    if _same_code(kind.forward, llama.LlamaMLP.forward):
-        is_known = type(module.act_fn) in (SiLUActivation, nn.SiLU, GELUTanh)
-        return partial(_mlp, module) if is_known and _triton(weight.device) else None
     return _with_fused_rotary(module)
 
 

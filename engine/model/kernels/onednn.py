@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
 
@@ -20,6 +21,28 @@ def forward_for(module: nn.Module, embeddings: set[int]) -> Callable[[Tensor], T
         # Same values, stored input-major, which oneDNN reads without transposing.
         weight.data = weight.data.T.contiguous().T
     return partial(_onednn_linear, module)
+
+
+def gated_forward_for(mlp: Any) -> Callable[[Tensor], Tensor] | None:
+    """For Llama's MLP: the activation and the product are done as each projection is stored."""
+    is_silu = type(mlp.act_fn) in (SiLUActivation, nn.SiLU)
+    return (
+        partial(_gated, mlp)
+        if is_silu and type(mlp.up_proj) is nn.Linear and _suits_onednn(mlp.up_proj.weight)
+        else None
+    )
+
+
+def _gated(mlp: Any, inputs: Tensor) -> Any:
+    gate, up = mlp.gate_proj, mlp.up_proj
+    is_plain = type(gate) is type(up) is nn.Linear and not (
+        gate._forward_hooks or up._forward_hooks
+    )
+    if inputs.requires_grad or not is_plain:
+        return type(mlp).forward(mlp, inputs)
+    linear = torch.ops.mkldnn._linear_pointwise
+    opening = linear(inputs, gate.weight, gate.bias, "swish", [], "")
+    return mlp.down_proj(linear.binary(inputs, opening, up.weight, up.bias, "mul"))
 
 
 def _suits_onednn(weight: Tensor) -> bool:
