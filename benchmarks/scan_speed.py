@@ -32,7 +32,7 @@ MIB = 1 << 20
 def run_scan(model, probe, options):
     """The scan's summary, its results, and its peak memory."""
     command = [Path(sys.executable).with_name("glitchprober"), "scan", model, "--json"]
-    command += ["--probe", probe, "--skip-control", "--fresh", *options]
+    command += ["--probe", probe, "--fresh", *options, *["--skip-control"] * (probe != "echo")]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         watched, peak = psutil.Process(process.pid), 0
         while process.poll() is None:  # a child's own figure would start from this process's

@@ -68,7 +68,7 @@ def test_without_a_terminal_the_default_command_scans(cli, copier):
         (("--key-layers", "7"), "has only 0 to 1"),
         (("--sample-rate", "0"), "--sample-rate"),
         (("--sample-rate", "nan"), "--sample-rate"),
-        (("--strategy", "best"), "'full', 'paper' or 'exhaustive'"),
+        (("--strategy", "best"), "'hunter' or 'magikarp'"),
         (("--features", "mlp"), "attention,gate,data"),
         (("--device", "cuda:99"), "no device 'cuda:99'"),
         (("--probe", "ecko"), "echo, paper"),

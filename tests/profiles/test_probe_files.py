@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from profiles.model import default_key_layers
@@ -22,7 +24,10 @@ def test_a_probe_reads_the_same_however_it_was_saved(tmp_path, saved):
         (b'template = "no slot"', "has it 0 times"),
         (b'template = "{token} {token}"', "has it 2 times"),
         (b'template = "{token}"\nprefill = "{token}"', "prefill"),
-        (b'template = "{token}"\nmatch = "fuzzy"', "'starts', 'contains' or 'verbatim'"),
+        (
+            b'template = "{token}"\nmatch = "fuzzy"',
+            "'starts', 'contains', 'verbatim', 'spelling' or",
+        ),
         (b'template = "{token}"\nmax_new_tokens = 0', "max_new_tokens"),
         (b'template = "{token}"\nmax_tokens = 3', "max_tokens"),
         (b"template = {token}", "not valid TOML"),
@@ -40,11 +45,13 @@ def test_a_bad_probe_file_is_named_with_its_fault(tmp_path, content, cause):
 
 def test_key_layers_come_from_a_profile_or_the_same_relative_depth():
     gemma = {"model_type": "gemma", "num_hidden_layers": 18, "hidden_size": 2048}
-    assert default_key_layers(gemma | {"num_key_value_heads": 1}, 18) == list(range(6, 16))
-    assert default_key_layers({}, 32) == list(range(19, 29))
-    assert default_key_layers({}, 12) == [7, 8, 9, 10]
+    assert default_key_layers(SimpleNamespace(**gemma | {"num_key_value_heads": 1}), 18) == list(
+        range(6, 16)
+    )
+    assert default_key_layers(SimpleNamespace(), 32) == list(range(19, 29))
+    assert default_key_layers(SimpleNamespace(), 12) == [7, 8, 9, 10]
     for depth in range(1, 130):
-        layers = default_key_layers({}, depth)
+        layers = default_key_layers(SimpleNamespace(), depth)
         assert 0 <= layers[0] <= layers[-1] < depth
 
 
