@@ -16,7 +16,7 @@ from benchmarks import stand_in
 from engine.runs import catalog
 from engine.runs.results import Results
 from gp_tui.token_index import FILTERS, SORTS
-from tests.helpers import start, wait_until
+from tests.helpers import start
 from tests.terminal import Terminal
 
 PAIRS = 3
@@ -48,7 +48,7 @@ def idling():
     started, app = time.perf_counter(), Terminal(latest_run().path)
     app.shows("Vocabulary")
     print(f"first frame: {time.perf_counter() - started:.2f} s")
-    wait_until(lambda: app.is_silent_for(2))
+    time.sleep(10)  # until the notice of what the run found has gone
     process, sent = psutil.Process(app.process.pid), len(app.output)
     share = process.cpu_percent(10)
     print(f"idle for 10 s: {share:.1f}% of a core, {len(app.output) - sent} bytes", flush=True)

@@ -71,9 +71,9 @@ def matmul_rate(device, dtype):
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     kernels = [lambda: left @ right.T]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
-        kernels.append(
-            lambda: torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        )
+        linear = torch.ops.mkldnn._linear_pointwise
+        layouts = (right, right.T, torch.ops.mkldnn._reorder_linear_weight(right, size))
+        kernels += [lambda w=w: linear(left, w, None, "none", [], "") for w in layouts]
 
     def sustained(kernel):
         kernel()
@@ -96,6 +96,7 @@ def first_pass_seconds(model, run, ids):
     manifest, probe = run.manifest, run.manifest.probe
     points = HookPoints(model.module, manifest.key_layers)
     reader = FeatureReader(points, manifest.hook_points, ["last", "token"], probe)
+    model.forward.check(probe.head_ids, probe.longest)
     screening, head = Screening(run, reader, model.device), model.forward.head(probe.head_ids)
     size = choose_batching(model, probe, head, None).first_pass
 

@@ -31,7 +31,7 @@ from gp_tui.summary import findings
 from gp_tui.view import View
 from gp_tui.widgets.status_line import StatusLine
 
-POLL_SECONDS = 0.25  # much faster would slow the engine, with which it shares the interpreter
+POLL_SECONDS = 0.5  # faster would slow the engine, with which it shares the interpreter
 PANES = {  # short enough for 80 columns
     "model": ("Model", "Choose a model or an earlier run"),
     "labeling": ("Labeling", "Progress, and the latest prompts and replies"),
@@ -126,7 +126,7 @@ class GlitchProberApp(App[Parting]):
 
     @work
     async def _poll(self) -> None:
-        """Looks a few times a second while a job runs, and not at all while none does."""
+        """Looks twice a second while a job runs, and not at all while none does."""
         while True:
             self._changed.clear()
             try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from engine.check.chat import ChatTemplate
 from engine.check.files import Format, files_in, read_file
@@ -21,6 +22,7 @@ BATCH_CHARACTERS, BATCH_PASSAGES = 1 << 20, 1 << 13
 CONTEXT = 30  # characters on each side of a hit
 # Offsets cost a little, and tokenizing again costs more: take them at once if hits are this common.
 COMMON_HITS = 0.15
+MOST_NEEDLES = 64
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 Batch = list[tuple[str, Passage]]  # each with its file
@@ -55,7 +57,7 @@ class Check:
         self._template = ChatTemplate.of(run.tokenizer_folder)
         self._texts = results.vocabulary.texts
         self._bad = set(results.group(group).nonzero()[0].tolist())
-        self._hits_are_common = False
+        self._needles, self._hits_are_common = self._choose_needles(), False
         self.counts: Counter[int] = Counter()
         self.problems: list[str] = []
         self.files = self.characters = 0
@@ -74,6 +76,16 @@ class Check:
                 yield self._counted(waiting.result())
         if not self.characters and not self.problems:
             self.problems.append(f"There is no text in {', '.join(names)}.")
+
+    def _choose_needles(self) -> set[str] | None:
+        """Strings of which a text with a hit has one, if looking for them is exact and is quicker
+        than tokenizing. A normalizer changes the text, and the unknown token stands for any."""
+        unknown = getattr(self._tokenizer.model, "unk_token", "")
+        is_literal = self._tokenizer.normalizer is None and isinstance(self._tokenizer.model, BPE)
+        if not is_literal or self._tokenizer.token_to_id(unknown or "") in self._bad:
+            return None
+        needles = {max(self._texts[token].split(" "), key=len) for token in self._bad}
+        return needles if len(needles) <= MOST_NEEDLES else None
 
     def _counted(self, hits: list[Hit]) -> list[Hit]:
         self.counts.update(hit.id for hit in hits)
@@ -120,6 +132,8 @@ class Check:
             pairs = zip(batch, encodings, strict=True)
             return [pair for pair in pairs if not self._bad.isdisjoint(pair[1].ids)]
 
+        if (needles := self._needles) is not None:
+            batch = [item for item in batch if any(map(item[1].text.__contains__, needles))]
         count = len(batch)
         if not self._hits_are_common:
             batch = [item for item, _ in suspects(self._tokenizer.encode_batch_fast, batch)]

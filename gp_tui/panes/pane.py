@@ -22,7 +22,7 @@ class Pane(Vertical):
         """Called when a block lands or another run is opened."""
 
     def show_progress(self) -> None:
-        """Called a few times a second while a job runs."""
+        """Called twice a second while a job runs."""
 
     def take_focus(self) -> None:
         self.screen.set_focus(None)

@@ -29,7 +29,7 @@ class Lines(Static):
         content = Content("\n").join(Content(x) if isinstance(x, str) else x for x in lines)
         if not content.is_same(self._shown):
             self._shown = content
-            self.update(content)
+            self.update(content, layout=self.styles.height is None or self.styles.height.is_auto)
 
 
 def styled(text: str, style: str) -> Content:
