@@ -106,8 +106,9 @@ def first_pass_seconds(model, run, ids):
         logits.max(-1).indices.tolist()
         return logits
 
-    def all_batches():
+    def all_batches(ids):
         for batch in (ids[start : start + size] for start in range(0, len(ids), size)):
             screening.take(batch, lambda batch=batch: first_pass(batch))
 
-    return timed(all_batches)
+    all_batches(ids[:size])  # warm-up
+    return timed(lambda: all_batches(ids))
