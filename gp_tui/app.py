@@ -158,7 +158,7 @@ class GlitchProberApp(App[Parting]):
                 self.notify(f"The scorecard is in pane 6.{saved}", title="Fix finished")
             elif "capture" in ended.stages and ended.state == "finished":
                 self.notify("The plots are in pane 7.", title="Study finished")
-            elif view.results and ended.state == "finished" and before.is_running:
+            elif view.results and ended.state == "finished" and ended.stages:  # it had work to do
                 news = "\n".join(
                     [*findings(view.results), "Try a token in pane 5; fix all in pane 6."]
                 )

@@ -20,11 +20,16 @@ def hit_line(hit: "Hit") -> str:
 
 
 def check_totals(check: "Check", texts: list[str], group: TokenGroup) -> list[str]:
-    read = f"{check.files:,} file{'s' * (check.files != 1)}"
+    read = _count(check.files, "file")
     if check.problems:
-        read += f", and {len(check.problems):,} problem{'s' * (len(check.problems) != 1)}"
-    lines = [f"{check.counts.total():,} hits of {len(check.counts):,} {group} tokens in {read}."]
+        read += f", and {_count(len(check.problems), 'problem')}"
+    hits, tokens = _count(check.counts.total(), "hit"), _count(len(check.counts), f"{group} token")
+    lines = [f"{hits} of {tokens} in {read}."]
     return lines + [f"{n:>9,}  {quoted(texts[t])} (id {t})" for t, n in check.counts.most_common()]
+
+
+def _count(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'s' * (number != 1)}"
 
 
 def comparison_notes(comparison: Comparison) -> list[str]:

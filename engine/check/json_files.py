@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 import ijson
 
-from engine.check.passage import LONGEST_VALUE, Unreadable
+from engine.check.passage import LONGEST_VALUE, TOO_LONG, Unreadable
 from engine.errors import first_line
 
 PIECE = 1 << 18  # characters; a longer line is parsed as a stream
@@ -30,7 +30,7 @@ def read_json(file: TextIO) -> Iterator[Record]:
             # The parser reads an unfinished string again with every piece.
             size = PIECE if moved_on or piece[-1] == "\n" else 2 * size
             if size > LONGEST_VALUE:
-                raise Unreadable(line, "a value has more than 268 million characters, the limit")
+                raise Unreadable(line, TOO_LONG)
             document = None if document.is_complete and piece[-1] == "\n" else document
         line += piece[-1] == "\n"
     if document and not document.is_complete:

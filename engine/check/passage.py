@@ -8,6 +8,7 @@ from engine.errors import InputError
 BODY = 1 << 15  # characters of a long text that are tokenized at once
 MARGIN = 512  # and on each side of them, so that the cut changes no token
 LONGEST_VALUE = 1 << 28
+TOO_LONG = "a value has more than 268 million characters, the limit"
 
 
 class Passage(NamedTuple):

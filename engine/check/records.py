@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from engine.check.chat import ChatTemplate
-from engine.check.passage import BODY, LONGEST_VALUE, Passage, Unreadable, stretch
+from engine.check.passage import BODY, LONGEST_VALUE, TOO_LONG, Passage, Unreadable, stretch
 
 INDEX = re.compile(r"\[[0-9]+\]")
 
@@ -35,7 +35,7 @@ class Records:
     def passages(self, line: int, field: str, value: Any) -> Iterator[Passage]:
         if isinstance(value, str):
             if len(value) > LONGEST_VALUE:
-                raise Unreadable(line, "a value has more than 268 million characters, the limit")
+                raise Unreadable(line, TOO_LONG)
             if not self.wants(field) or not value:
                 return
             if len(value) <= BODY:
