@@ -6,6 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from engine.model.kernels.onednn import linear
 from engine.runs.folder import Arrays
 
 
@@ -41,11 +42,11 @@ class Pca:
 
     def add(self, total: Tensor | None, name: str, values: Tensor) -> Tensor:
         """Adds one hook point's share to a projection [rows, components], or begins one."""
-        total, axes = -self.offset if total is None else total, self.axes[name].T
+        total, axes = -self.offset if total is None else total, self.axes[name]
         if values.is_cuda and values.dtype == axes.dtype == torch.bfloat16:
             # Transposed, since rows of 75 numbers would be misaligned for the fast kernels.
-            return total + torch.mm(axes.T, values.T, out_dtype=torch.float32).T
-        return torch.addmm(total, values.float(), axes.float())
+            return total + torch.mm(axes, values.T, out_dtype=torch.float32).T
+        return total + linear(values.float(), axes.float())
 
     def project(self, raw: dict[str, Tensor]) -> Tensor:
         total = None

@@ -8,9 +8,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import AttentionInterface, PreTrainedModel
 
 from engine.model.kernels.fused import triton_for
+from engine.model.kernels.onednn import by_head
 
 NAME = "glitchprober_shared_head"
 
@@ -120,14 +122,14 @@ class SharedRows:
         return all_keys, all_values
 
     def mask(self, scores: Tensor, window: int | None) -> Tensor:
-        """What to add to scores [..., new, all positions] to hide the future and the far past."""
+        """What to add to scores [rows, new, heads, positions] to hide the future and far past."""
         if (key := (window, scores.device)) not in self._masks:
-            new, total = scores.shape[-2:]
+            _, new, _, total = scores.shape
             positions = torch.arange(total, device=scores.device)
             age = positions[-new:, None] - positions
             hidden = (age < 0) | (age >= (window or total))
             self._masks[key] = scores.new_zeros(new, total).masked_fill_(hidden, -torch.inf)
-        return self._masks[key]
+        return self._masks[key][:, None]
 
 
 def _last_mlp(model: nn.Module) -> nn.Module | None:
@@ -195,31 +197,26 @@ def shared_head_attention(
         )
         return fused
 
-    # Query heads that share a kv head go through each product together. Against the head, so do
-    # all rows: one large product in place of many small ones.
-    query = query * scaling
-    on_head = query.transpose(0, 1).reshape(kv_heads, -1, width) @ head_keys[0].mT
-    on_own = query.reshape(rows, kv_heads, -1, width) @ keys.mT
-    scores = torch.cat(  # [heads, rows, new, positions]
-        [on_head.view(heads, rows, new, shared), on_own.view(rows, heads, new, -1).transpose(0, 1)],
-        dim=-1,
-    )
+    # Against the head, all rows go through one product. It leaves room for the other columns.
+    positions, sinks = shared + keys.shape[2], int(s_aux is not None)
+    room = (0, 0, 0, keys.shape[2] + sinks)
+    scores = by_head(query.transpose(1, 2), pad(head_keys[0] * scaling, room))
+    on_own = query.reshape(rows, kv_heads, -1, width) @ keys.mT * scaling
+    scores[..., shared:positions] = on_own.view(rows, heads, new, -1).transpose(1, 2)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
-    if new > 1 or sliding_window:
-        scores += shared_rows.mask(scores, sliding_window)
-    positions = scores.shape[-1]
     if s_aux is not None:  # an attention sink takes its share and contributes nothing
-        scores = torch.cat([scores, s_aux.view(-1, 1, 1, 1).expand(-1, rows, new, 1)], dim=-1)
-    pattern = scores.softmax(-1)[..., :positions]
+        scores[..., -1] = s_aux
+    if new > 1 or sliding_window:
+        maskable = scores[..., 0 if sliding_window else shared : positions]
+        maskable += shared_rows.mask(maskable, sliding_window)
+    pattern = scores.softmax(-1)  # [rows, new, heads, positions]
 
-    own_pattern = pattern[..., shared:].transpose(0, 1)
-    output = own_pattern.reshape(rows, kv_heads, -1, positions - shared) @ values
-    output = output.view(rows, heads, new, -1).transpose(1, 2)
-    if shared:
-        from_head = pattern[..., :shared].reshape(kv_heads, -1, shared) @ head_values[0]
-        output = output + from_head.view(heads, rows, new, -1).permute(1, 2, 0, 3)
-    return output.contiguous(), pattern.transpose(0, 1)
+    own_pattern = pattern[..., shared:positions].transpose(1, 2)
+    from_own = own_pattern.reshape(rows, kv_heads, -1, keys.shape[2]) @ values
+    output = by_head(pattern, pad(head_values[0], room).mT)
+    output += from_own.view(rows, heads, new, -1).transpose(1, 2)
+    return output.contiguous(), pattern[..., :positions].transpose(1, 2)
 
 
 AttentionInterface.register(NAME, shared_head_attention)

@@ -1,4 +1,4 @@
-"""Fused MLP gates, and on a GPU also norms and rotary embeddings.
+"""Fused MLP gates, norms and rotary embeddings.
 
 transformers copies Llama's layers into most other architectures. A layer gets a fused kernel only
 if its code is, instruction for instruction, the code that the kernel stands in for.
@@ -45,11 +45,10 @@ def forward_for(module: Any) -> Callable[..., Any] | None:
     if weight is None:
         return None
     if _same_code(kind.forward, llama.LlamaMLP.forward):
-        if weight.is_cuda and type(module.act_fn) in (SiLUActivation, nn.SiLU, GELUTanh):
-            return partial(_mlp, module) if _triton(weight.device) else None
-        return onednn.gated_forward_for(module)
-    if not weight.is_cuda:
-        return None
+        is_known = type(module.act_fn) in (SiLUActivation, nn.SiLU, GELUTanh)
+        if weight.is_cuda:
+            _triton(weight.device)  # starting it is part of loading
+        return partial(_mlp, module) if is_known else None
     if _same_code(kind.forward, llama.LlamaRMSNorm.forward):
         return partial(_norm, module)
     if _same_code(kind.forward, GemmaRMSNorm.forward) and _same_code(
@@ -60,6 +59,11 @@ def forward_for(module: Any) -> Callable[..., Any] | None:
 
 
 def _norm(module: Any, inputs: Tensor) -> Tensor:
+    if inputs.is_cpu and inputs.dtype == torch.float32 and not inputs.requires_grad:
+        # There `rms_norm` is not fused, and would store every square.
+        scale = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
+        scale.div_(inputs.shape[-1]).add_(module.variance_epsilon).rsqrt_()
+        return torch.mul(inputs, scale).mul_(module.weight)
     return rms_norm(inputs, module.weight.shape, module.weight, module.variance_epsilon)
 
 
@@ -70,6 +74,8 @@ def _offset_norm(module: Any, inputs: Tensor) -> Tensor:
 
 
 def _mlp(module: Any, inputs: Tensor) -> Any:
+    if (hidden := onednn.gated(module, inputs)) is not None:
+        return module.down_proj(hidden)
     gate, data = module.gate_proj(inputs), module.up_proj(inputs)
     if kernels := triton_for(gate, data):
         return module.down_proj(kernels.gated(gate, data, type(module.act_fn) is GELUTanh))
@@ -98,7 +104,16 @@ def _rotary(
     is_usual = not options and cos.shape == (1, *query.shape[2:]) and cos.dtype == query.dtype
     if is_usual and query.stride(3) == key.stride(3) == 1 and (kernels := triton_for(query, key)):
         return kernels.rotary(query, key, cos.contiguous(), sin.contiguous())
-    return stock(query, key, cos, sin, **options)
+    if not is_usual:
+        return stock(query, key, cos, sin, **options)
+    half = query.shape[3] // 2
+    signed = torch.cat([-sin[..., :half], sin[..., half:]], -1)
+    # Turned with the heads last, as the projections lie in memory.
+    turned = (
+        torch.addcmul(x * cos[:, :, None], x.roll(half, -1), signed[:, :, None])
+        for x in (query.transpose(1, 2), key.transpose(1, 2))
+    )
+    return tuple(x.transpose(1, 2) for x in turned)
 
 
 def _same_code(function: Any, model: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Linear layers on a CPU, through oneDNN."""
+"""Matrix products on a CPU, through oneDNN."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,8 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cpu import get_cpu_capability
 from transformers.activations import SiLUActivation
 from transformers.pytorch_utils import Conv1D
+
+IS_USABLE = torch.backends.mkldnn.is_available() and "AVX" in get_cpu_capability()
+LEAST_CONVOLVED = 64  # positions, under which the call costs more than it saves
 
 
 def forward_for(module: nn.Module, embeddings: set[int]) -> Callable[[Tensor], Tensor] | None:
@@ -23,43 +27,57 @@ def forward_for(module: nn.Module, embeddings: set[int]) -> Callable[[Tensor], T
     return partial(_onednn_linear, module)
 
 
-def gated_forward_for(mlp: Any) -> Callable[[Tensor], Tensor] | None:
-    """For Llama's MLP: the activation and the product are done as each projection is stored."""
-    is_silu = type(mlp.act_fn) in (SiLUActivation, nn.SiLU)
-    return (
-        partial(_gated, mlp)
-        if is_silu and type(mlp.up_proj) is nn.Linear and _suits_onednn(mlp.up_proj.weight)
-        else None
-    )
-
-
-def _gated(mlp: Any, inputs: Tensor) -> Any:
+def gated(mlp: Any, inputs: Tensor) -> Tensor | None:
+    """Llama's hidden values, with the activation and the product done as each projection is
+    stored. None where the kernel does not suit, or where a hook or a gradient needs the parts."""
     gate, up = mlp.gate_proj, mlp.up_proj
-    is_plain = type(gate) is type(up) is nn.Linear and not (
-        gate._forward_hooks or up._forward_hooks
+    if (
+        inputs.requires_grad
+        or type(mlp.act_fn) not in (SiLUActivation, nn.SiLU)
+        or any(type(part) is not nn.Linear or part._forward_hooks for part in (gate, up))
+        or not _suits_onednn(up.weight)
+    ):
+        return None
+    fused = torch.ops.mkldnn._linear_pointwise
+    opening = fused(inputs, gate.weight, gate.bias, "swish", [], "")
+    hidden: Tensor = fused.binary(inputs, opening, up.weight, up.bias, "mul")
+    return hidden
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As torch's, for a weight that is not trained."""
+    if not _suits_onednn(weight):
+        return nn.functional.linear(inputs, weight, bias)
+    outputs: Tensor = (_FrozenLinear.apply if inputs.requires_grad else _product)(
+        inputs, weight, bias
     )
-    if inputs.requires_grad or not is_plain:
-        return type(mlp).forward(mlp, inputs)
-    linear = torch.ops.mkldnn._linear_pointwise
-    opening = linear(inputs, gate.weight, gate.bias, "swish", [], "")
-    return mlp.down_proj(linear.binary(inputs, opening, up.weight, up.bias, "mul"))
+    return outputs
+
+
+def by_head(inputs: Tensor, weights: Tensor) -> Tensor:
+    """[rows, new, heads, in] by [kv heads, out, in], giving [rows, new, heads, out]."""
+    (rows, new, heads, width), kv_heads = inputs.shape, len(weights)
+    if rows * new < LEAST_CONVOLVED or not _suits_onednn(weights):
+        grouped = inputs.reshape(rows * new, kv_heads, -1).transpose(0, 1)
+        products = (grouped.reshape(kv_heads, -1, width) @ weights.mT).view(
+            kv_heads, rows * new, -1
+        )
+        return products.transpose(0, 1).reshape(rows, new, heads, -1)
+    # A grouped convolution of one pixel is the only such product that torch sends to oneDNN.
+    filters = weights.repeat_interleave(heads // kv_heads, 0).reshape(-1, width, 1, 1)
+    image = inputs.reshape(1, rows * new, 1, -1).permute(0, 3, 1, 2)  # channels last
+    outputs = nn.functional.conv2d(image, filters, groups=heads)
+    return outputs.permute(0, 2, 3, 1).reshape(rows, new, heads, -1)
 
 
 def _suits_onednn(weight: Tensor) -> bool:
     """torch sends float32 products to MKL, which leaves half of an AMD core's vector unit idle."""
-    return (
-        weight.device.type == "cpu"
-        and weight.dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    )
+    return IS_USABLE and weight.is_cpu and weight.dtype == torch.float32
 
 
 def _onednn_linear(module: Any, inputs: Tensor) -> Tensor:
     weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-    linear = _FrozenLinear.apply if inputs.requires_grad else _product
-    outputs: Tensor = linear(inputs, weight, module.bias)
-    return outputs
+    return linear(inputs, weight, module.bias)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

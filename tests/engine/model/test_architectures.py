@@ -92,14 +92,15 @@ def test_the_shared_head_runs_only_where_it_is_right(case):
     assert choose_path(model.module, probe.head_ids, rest) == path
 
 
-def test_logits_and_gradients_are_the_stock_models(case):
+def test_logits_and_gradients_are_the_stock_models(case, monkeypatch):
     model, probe, best, reference = case
     rest = torch.arange(5, 26).view(3, 7)
     prompts = torch.cat([torch.tensor([probe.head_ids] * 3), rest], 1)
     inputs = reference.model.get_input_embeddings()(prompts).detach().requires_grad_()
     stock = reference.model(inputs_embeds=inputs).logits[:, -1]
     slope = torch.autograd.grad(stock[:, 7].sum(), inputs)[0][:, -7]
-    for path in {best, COPIED}:
+    for path, convolved in {(best, 0), (best, 1000), (COPIED, 0)}:
+        monkeypatch.setattr("engine.model.kernels.onednn.LEAST_CONVOLVED", convolved)
         head = PATHS[path](model.module, probe.head_ids)
         logits = head.start(3).advance(rest.to(model.device))
         torch.testing.assert_close(logits.cpu(), stock, atol=1e-3, rtol=1e-3)
