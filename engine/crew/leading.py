@@ -46,7 +46,9 @@ class _Team(Crew):
 @contextmanager
 def crew_for(source: Source, settings: Settings) -> Iterator[Crew]:
     first = Order(source=source, settings=settings)
-    if torchrun_rank() is not None:
+    if settings.strategy == "hunter":  # each block waits on the one before
+        yield Crew()
+    elif torchrun_rank() is not None:
         yield _Team(torchrun_board(), first, [])
     elif settings.gpus == 1:
         yield Crew()

@@ -1,14 +1,13 @@
 """GlitchHunter: glitch tokens lie close together, so test a few of each cluster of embeddings."""
 
-import random
 from collections.abc import Callable
 from functools import partial
 
-import igraph
 import numpy as np
 import torch
 from torch import Tensor
 
+from engine.detect.leiden import communities
 from engine.detect.strategies import HUNTER_ROUNDS
 from engine.steps import Steps, in_background, result_of
 from engine.vocabulary import Flags, Ids
@@ -29,7 +28,8 @@ def hunt(
         if len(ids) <= NEIGHBOURS:
             break
         edges = yield from _nearest_neighbours(points)
-        labels = yield from result_of(in_background(partial(_leiden, len(ids), edges, seed)))
+        clustering = in_background(partial(communities, len(ids), edges, RESOLUTION, seed))
+        labels = yield from result_of(clustering)
         order = rng.permutation(len(ids))
         order = order[np.argsort(labels[order], kind="stable")]
         clusters = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
@@ -65,9 +65,3 @@ def _nearest_neighbours(points: Tensor) -> Steps[Ids]:
     near = np.broadcast_to(np.arange(count)[:, None], far.shape)
     pairs = np.unique((np.minimum(near, far) * count + np.maximum(near, far))[near != far])
     return np.stack(np.divmod(pairs, count), axis=1)
-
-
-def _leiden(count: int, edges: Ids, seed: int) -> Ids:
-    igraph.set_random_number_generator(random.Random(seed))
-    clusters = igraph.Graph(count, edges).community_leiden("modularity", resolution=RESOLUTION)
-    return np.array(clusters.membership)

@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from engine.detect.classifier import Classifier
+from engine.detect.hunter import hunt
 from engine.detect.pace import Pace
 from engine.detect.screening import Screening
 from engine.detect.strategies import STRATEGIES, block_size, chosen_ids
@@ -131,8 +132,6 @@ class Scan:
                 yield from self._block(free.pop(0), block, None)
                 self._pace.finish(block)
             return results.failed[ids]
-
-        from engine.detect.hunter import hunt  # its graph library takes a while to import
 
         ids = chosen_ids(settings, results.vocabulary)
         yield from hunt(model.embeddings, ids, settings.seed, failed) if len(ids) else ()
