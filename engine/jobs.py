@@ -35,17 +35,7 @@ def scan(model: str, settings: Settings, fresh: bool, job: Job) -> Steps[Run]:
     source = yield from resolve(model)
     run = catalog.run_for(source.name, source.revision, settings, spec, fresh)
 
-    def work() -> Steps[None]:
-        from engine.crew.leading import crew_for
-        from engine.detect import launch
-
-        with crew_for(source, settings) as crew:
-            if run.exists():
-                yield from launch.continue_scan(run, settings, crew, job)
-            else:
-                yield from launch.begin_scan(run, source, settings, spec, crew, job)
-
-    yield from _scan_or_follow(run, work, job)
+    yield from _scan_or_follow(run, source, settings, spec, job)
     return run
 
 
@@ -53,20 +43,13 @@ def resume(run: Run, execution: Typed, job: Job) -> Steps[None]:
     """Continues the run's last job: a fix if one is unfinished, else the scan."""
     job.update(model=run.manifest.model)
     settings = execution_settings(run, execution)
-
-    def work() -> Steps[None]:
-        from engine.crew.leading import crew_for
-        from engine.detect import launch
-
-        with crew_for(Source(run.manifest.model, run.manifest.revision), settings) as crew:
-            yield from launch.continue_scan(run, settings, crew, job)
-
     if pending := run.read_record("pending-fix", PendingFix):
         yield from _fix_or_follow(Results(run), pending, settings, job)
     else:
         if run.pending_fix.exists():  # a damaged one; `fix` still finds its blocks
             run.pending_fix.unlink()
-        yield from _scan_or_follow(run, work, job)
+        source = Source(run.manifest.model, run.manifest.revision)
+        yield from _scan_or_follow(run, source, settings, None, job)
 
 
 def take_up(target: str, typed: Typed, fresh: bool, job: Job) -> Steps[None]:
@@ -172,7 +155,10 @@ def _follow(run: Run, job: Job) -> Steps[None]:
         yield
 
 
-def _scan_or_follow(run: Run, work: Callable[[], Steps[None]], job: Job) -> Steps[None]:
+def _scan_or_follow(
+    run: Run, source: Source, settings: Settings, spec: ProbeSpec | None, job: Job
+) -> Steps[None]:
+    """`spec` is the probe to begin with, if the run does not exist yet."""
     if run.exists() and catalog.scan_is_complete(run):
         job.update(run=str(run.path))
         return
@@ -182,7 +168,14 @@ def _scan_or_follow(run: Run, work: Callable[[], Steps[None]], job: Job) -> Step
             return (yield from watch(run, job))
         # The other job ended before it had begun the run. This one may fare better.
     job.update(stage="load")  # importing torch is the first part of that
-    yield from work()
+    from engine.crew.leading import crew_for
+    from engine.detect import launch
+
+    with crew_for(source, settings) as crew:
+        if spec and not run.exists():
+            yield from launch.begin_scan(run, source, settings, spec, crew, job)
+        else:
+            yield from launch.continue_scan(run, settings, crew, job)
 
 
 def _fix_or_follow(

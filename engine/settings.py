@@ -17,9 +17,10 @@ from pydantic import (
 from engine.errors import InputError
 from profiles.reading import describe
 
+Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]  # of a file to check
 StrategyName = Literal["full", "paper", "exhaustive", "random", "hunter", "magikarp"]
 MethodName = Literal["embedding", "activation", "rule", "split", "finetune"]
-TokenGroup = Literal["glitch", "failed", "undertrained"]
+TokenGroup = Literal["undertrained", "glitch", "failed"]
 DtypeName = Literal["float32", "bfloat16", "float16"]
 FeatureKind = Literal["attention", "gate", "data"]
 KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "MLP data"}

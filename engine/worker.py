@@ -41,6 +41,7 @@ class Job(Reporter):
             run.path.mkdir(parents=True, exist_ok=True)
             self._lock = run.try_lock()
             if self._lock:
+                self.run = run
                 run.stop_request.unlink(missing_ok=True)
                 run.write_progress(self.snapshot.model_copy(update={"following": False}))
         except OSError as error:
@@ -51,7 +52,6 @@ class Job(Reporter):
                 "that you may write to; a run can be copied into its `runs`."
             ) from error
         if self._lock:
-            self.run = run
             self.update(run=str(run.path), following=False)
         return self._lock is not None
 

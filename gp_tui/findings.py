@@ -1,6 +1,6 @@
 """What `check` and `compare` found, in words and as JSON."""
 
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from engine.escapes import printable, quoted
 from engine.runs.comparison import Comparison, Pair
@@ -46,7 +46,6 @@ def comparison_notes(comparison: Comparison) -> list[str]:
 
 def comparison_lines(comparison: Comparison, group: TokenGroup) -> list[str]:
     first, second = comparison.first, comparison.second
-    changes = {name: comparison.changes(name) for name in reversed(get_args(TokenGroup))}
     lines = [
         printable(f"From {first.run.name} ({first.manifest.dtype})"),
         printable(f"to   {second.run.name} ({second.manifest.dtype})"),
@@ -55,13 +54,12 @@ def comparison_lines(comparison: Comparison, group: TokenGroup) -> list[str]:
         "",
         f"{'':<14}{'new':>8}{'gone':>8}{'unchanged':>11}{'near-ties':>11}",
     ]
-    for name in ("undertrained", "glitch", "failed"):
-        found = changes[name]
+    for name, found in comparison.changes.items():
         lines.append(
             f"{name:<14}{len(found.new):>8,}{len(found.gone):>8,}{len(found.unchanged):>11,}"
             f"{len(found.near_ties):>11,}"
         )
-    found = changes[group]
+    found = comparison.changes[group]
     for title, ids in (
         ("New", [token for _, token in found.new]),
         ("Gone", [token for _, token in found.gone]),
@@ -76,7 +74,7 @@ def comparison_lines(comparison: Comparison, group: TokenGroup) -> list[str]:
 
 
 def comparison_json(comparison: Comparison, group: TokenGroup) -> dict[str, object]:
-    first, second, changes = comparison.first, comparison.second, comparison.changes(group)
+    first, second, changes = comparison.first, comparison.second, comparison.changes[group]
 
     def tokens(pairs: list[Pair]) -> list[dict[str, object]]:
         return [

@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from engine.check.csv_files import read_csv
 from engine.check.json_files import read_json
 from engine.check.passage import BODY, Passage, Unreadable, plain_text
 from engine.check.records import Records
 from engine.errors import first_line
+from engine.settings import Format
 from profiles.reading import typed_path
 
-Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]
 SUFFIXES: dict[str, Format] = {
     ".json": "json",
     ".jsonl": "jsonl",

@@ -11,12 +11,12 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
 from engine.check.chat import ChatTemplate
-from engine.check.files import Format, files_in, read_file
+from engine.check.files import files_in, read_file
 from engine.check.passage import Passage, Unreadable
 from engine.check.records import Records
 from engine.errors import InputError
 from engine.runs.results import Results
-from engine.settings import TokenGroup
+from engine.settings import Format, TokenGroup
 
 BATCH_CHARACTERS, BATCH_PASSAGES = 1 << 20, 1 << 13
 CONTEXT = 30  # characters on each side of a hit
@@ -68,7 +68,7 @@ class Check:
         """A list for each batch. One batch is read while the one before is tokenized."""
         with ThreadPoolExecutor(2) as threads:
             waiting = None
-            for batch in self._batches(names, fields, format_):
+            for batch in _batches(self._passages(names, fields, format_)):
                 waiting, before = threads.submit(self._search, batch), waiting
                 if before:
                     yield self._counted(before.result())
@@ -91,29 +91,20 @@ class Check:
         self.counts.update(hit.id for hit in hits)
         return hits
 
-    def _batches(
+    def _passages(
         self, names: list[str], fields: list[str], format_: Format | None
-    ) -> Iterator[Batch]:
+    ) -> Iterator[tuple[str, Passage]]:
         def complain(error: OSError) -> None:
             self.problems.append(f"{error.filename}: {error.strerror}.")
 
-        batch: Batch = []
-        size, found = 0, set()
+        found: set[str] = set()
         for file in (file for name in names for file in files_in(name, complain)):
             records = Records(fields, self._template)
             try:
                 for passage in read_file(file, format_, records):
-                    text = passage.text
-                    if not text.isascii() and (bad := SURROGATE.search(text)):
-                        raise Unreadable(
-                            _line(passage, bad.start()), "not UTF-8 text. Save it as UTF-8"
-                        )
-                    batch.append((file, passage))
-                    if (size := size + len(text)) > BATCH_CHARACTERS or len(
-                        batch
-                    ) == BATCH_PASSAGES:
-                        yield batch
-                        batch, size, self.characters = [], 0, self.characters + size
+                    _require_utf8(passage)
+                    self.characters += len(passage.text)
+                    yield file, passage
                 self.files += 1
             except Unreadable as error:
                 place = "standard input" if file == "-" else file
@@ -121,10 +112,8 @@ class Check:
                     f"{place}{f', line {error.line}' if error.line else ''}: {error}."
                 )
             found |= records.found
-        self.characters += size
         if (missing := [name for name in fields if name not in found]) and not self.problems:
             self.problems.append(f"No file has text in a field named {missing[0]}.")
-        yield batch
 
     def _search(self, batch: Batch) -> list[Hit]:
         def suspects(encode: Any, batch: Batch) -> list[tuple[tuple[str, Passage], Any]]:
@@ -149,6 +138,22 @@ class Check:
                 context = text[max(start - CONTEXT, 0) : end + CONTEXT]
                 line = _line(passage, start)
                 yield Hit(file, line, passage.field, token, self._texts[token], context)
+
+
+def _batches(passages: Iterator[tuple[str, Passage]]) -> Iterator[Batch]:
+    batch, size = Batch(), 0
+    for item in passages:
+        batch.append(item)
+        size += len(item[1].text)
+        if size > BATCH_CHARACTERS or len(batch) == BATCH_PASSAGES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _require_utf8(passage: Passage) -> None:
+    if not passage.text.isascii() and (bad := SURROGATE.search(passage.text)):
+        raise Unreadable(_line(passage, bad.start()), "not UTF-8 text. Save it as UTF-8")
 
 
 def _line(passage: Passage, place: int) -> int:

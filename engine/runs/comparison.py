@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
@@ -40,8 +41,9 @@ class Comparison:
             first.manifest.revision == second.manifest.revision
             and _wordings(first)[0] == _wordings(second)[0]
         )
+        self.changes = {group: self._changes(group) for group in get_args(TokenGroup)}
 
-    def changes(self, group: TokenGroup) -> Changes:
+    def _changes(self, group: TokenGroup) -> Changes:
         first, second = self.first, self.second
         before, after = first.group(group)[self._left], second.group(group)[self._right]
         if group == "undertrained":  # a token that still fails has not got well by its looks
@@ -79,18 +81,13 @@ class Comparison:
             pairs = [(token, token) for token in np.intersect1d(left, right).tolist()]
         else:  # these tokens are valid UTF-8, so equal text is equal bytes
             twins = defaultdict(list)
-            for token in left.tolist():
-                twins[self._key(self.first, token)].append(token)
-            keyed = ((token, twins[self._key(self.second, token)]) for token in right.tolist())
-            pairs = [(same.pop(0), token) for token, same in keyed if same]
+            for text, token in _reachable_first(self.first, left):
+                twins[text].append(token)
+            keyed = ((twins[text], token) for text, token in _reachable_first(self.second, right))
+            pairs = [(same.pop(0), token) for same, token in keyed if same]
         left, right = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
         alike = self.first.control[left] == self.second.control[right]
         return left[alike], right[alike]
-
-    @staticmethod
-    def _key(results: Results, token: int) -> tuple[str, bool]:
-        """SentencePiece has both a piece and a byte for a letter. No text yields the byte."""
-        return results.vocabulary.texts[token], bool(results.vocabulary.unreachable[token])
 
     def _is_near_tie(self, pair: Pair) -> bool:
         """Whether the probe that one run passed and the other failed was close in both."""
@@ -109,6 +106,13 @@ class Comparison:
             one[name][0] != other[name][0] and max(one[name][1], other[name][1]) <= limit
             for name in one.keys() & other.keys()
         )
+
+
+def _reachable_first(results: Results, ids: Ids) -> list[tuple[str, int]]:
+    """SentencePiece has both a piece and a byte for a letter. No text yields the byte."""
+    vocabulary = results.vocabulary
+    ordered = ids[np.argsort(vocabulary.unreachable[ids], kind="stable")]
+    return [(vocabulary.texts[token], token) for token in ordered.tolist()]
 
 
 def _wordings(results: Results) -> list[object]:

@@ -1,5 +1,5 @@
 import sys
-from typing import Annotated, Literal
+from typing import Annotated
 
 import orjson
 import typer
@@ -7,6 +7,7 @@ import typer
 from engine.runs import catalog
 from engine.runs.export import terminal_safe_json
 from engine.runs.results import Results
+from engine.settings import Format
 from gp_tui import findings, phrases
 from gp_tui.cli.options import Json, RunArgument, Tokens
 from gp_tui.cli.output import ExitCode, complain, say
@@ -23,7 +24,7 @@ def check(
         typer.Option("--field", metavar="NAME", help="Only this column or key. May be repeated."),
     ] = None,
     format_: Annotated[
-        Literal["text", "json", "jsonl", "csv", "tsv", "parquet"] | None,
+        Format | None,
         typer.Option("--format", help="Default: by each file's ending."),
     ] = None,
     allow_partial: Annotated[

@@ -22,4 +22,4 @@ def compare(
         print_json(comparison_json(comparison, tokens))
     else:
         typer.echo("\n".join(comparison_lines(comparison, tokens)))
-    raise typer.Exit(ExitCode.FOUND if comparison.changes(tokens).new else ExitCode.DONE)
+    raise typer.Exit(ExitCode.FOUND if comparison.changes[tokens].new else ExitCode.DONE)

@@ -24,7 +24,6 @@ def evaluate(
 ) -> None:
     """Compute the paper's tables for a model. The same command again resumes."""
     from engine.study import jobs
-    from gp_tui import figures
 
     settings = from_typed(EvaluationSettings, typed)
     run = Run(
@@ -38,5 +37,7 @@ def evaluate(
     else:
         title, *rest = evaluation_lines(result)
         typer.echo("\n".join([title + phrases.caveat(run.manifest), *rest]))
+    from gp_tui import figures  # matplotlib takes a while to import
+
     for path in figures.save(figures.of_evaluation(result), folder or run.figures):
         say(f"Saved {path}")

@@ -28,7 +28,6 @@ def study(
 ) -> None:
     """Show how failed and normal tokens differ in each layer, and suggest key layers."""
     from engine.study import jobs
-    from gp_tui import figures
 
     found = catalog.find_run(run)
     complete(partial(jobs.study, found, from_typed(StudySettings, typed), execution))
@@ -42,6 +41,8 @@ def study(
         ).items():
             typer.echo("\n".join([title, *map(str.rstrip, lines), ""]))
         typer.echo("\n".join(plots.study_findings(result)) + phrases.caveat(found.manifest))
+    from gp_tui import figures  # matplotlib takes a while to import
+
     for path in figures.save(figures.of_study(result), folder or found.figures):
         say(f"Saved {path}")
     if keep_layers:

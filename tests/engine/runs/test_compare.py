@@ -37,6 +37,10 @@ def test_tokens_are_matched_by_their_bytes(cli, copier, own_copier, finished_run
     stored = json.loads((own_copier / "tokenizer.json").read_text())
     pieces = copier.tokenizer.convert_ids_to_tokens([one, other])
     stored["model"]["vocab"] |= dict(zip(pieces, (other, one), strict=True))
+    # No text yields the token any more, and it is the same token still.
+    merges = stored["model"]["merges"]
+    stored["model"]["merges"] = [pair for pair in merges if "".join(pair) != pieces[0]]
+    assert len(stored["model"]["merges"]) < len(merges)
     (own_copier / "tokenizer.json").write_text(json.dumps(stored))
 
     def swap(weights):

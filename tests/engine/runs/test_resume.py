@@ -40,6 +40,16 @@ def test_a_break_at_any_checkpoint_resumes_to_the_same_results(
     assert number > 12
 
 
+def test_a_disk_that_is_full_from_the_start_is_named_and_left_clean(cli, copier, home, monkeypatch):
+    def full(*_):
+        raise OSError(28, os.strerror(28))
+
+    monkeypatch.setattr(Run, "write_progress", full)
+    result = cli("scan", copier.folder)
+    assert (result.code, f"No space left on device: {home}" in result.err) == (3, True)
+    assert not list(home.glob("runs/*"))
+
+
 @pytest.mark.parametrize(
     "file",
     [
