@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from engine.model.loading import LanguageModel
     from engine.model.source import Source
     from engine.repair.contexts import Stream
-    from engine.repair.training import Lesson
+    from engine.repair.syllabus import Lesson
     from engine.settings import Settings
 
 

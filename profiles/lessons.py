@@ -16,30 +16,36 @@ class Lessons(BaseModel, frozen=True, extra="forbid"):
     patterns: list[str]
     checks: list[str]
     requests: list[tuple[str, str]]
+    request_checks: list[tuple[str, str]]
     openings: list[str]
 
     def courses(self) -> list[list[tuple[ProbeSpec, str]]]:
         """The few-shot patterns, and the requests. Each prompt has the text that ends an answer."""
         endings = [pattern.rpartition("{}")[2] for pattern in self.patterns]
-        requests = [
-            (
-                ProbeSpec(name="request", template=text.format(SLOT), chat=True, prefill=prefill),
-                prefill[-1] + ".",
-            )
-            for text, prefill in self.requests
-        ]
+        requests = [(spec, spec.prefill[-1] + ".") for spec in _requests(self.requests)]
         return [list(zip(self._few_shot(self.patterns), endings, strict=True)), requests]
 
-    def check_prompts(self) -> list[ProbeSpec]:
-        return self._few_shot(self.checks)
+    def check_prompts(self) -> list[list[ProbeSpec]]:
+        return [self._few_shot(self.checks), _requests(self.request_checks)]
 
     def _few_shot(self, patterns: list[str]) -> list[ProbeSpec]:
-        examples, specs = cycle(self.examples), []
-        for pattern, count in zip(patterns, cycle(EXAMPLES)):
+        # Among whole words alone, a model would rather complete a fragment than copy it.
+        mixed, words = cycle(self.examples), cycle(e for e in self.examples if e[0] == " ")
+        specs = []
+        for pattern, count, examples in zip(
+            patterns, cycle(EXAMPLES), cycle((mixed, mixed, words))
+        ):
             shown = "".join(pattern.format(text, text) for text in islice(examples, count))
             template = shown + pattern.rpartition("{}")[0].format(SLOT)
             specs.append(ProbeSpec(name="pattern", template=template, match="starts"))
         return specs
+
+
+def _requests(wordings: list[tuple[str, str]]) -> list[ProbeSpec]:
+    return [
+        ProbeSpec(name="request", template=text.format(SLOT), chat=True, prefill=prefill)
+        for text, prefill in wordings
+    ]
 
 
 def load_lessons() -> Lessons:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.model.batching import BEST_POSITIONS
 from engine.model.loading import LanguageModel
 from engine.model.rows import Head, Rows
 from engine.model.tokens import encode
@@ -111,8 +112,7 @@ class Anchors:
     ) -> Steps[Self]:
         ids = torch.from_numpy(contexts.ids).to(model.device)
         is_real = torch.from_numpy(contexts.is_real).to(model.device)
-        rows = head.start(len(ids))
-        rows.advance(ids[:, :BEFORE])
+        rows = yield from _started(model, head, ids[:, :BEFORE])
         anchors, parts = cls(model, rows, ids[:, BEFORE : BEFORE + positions + 1], is_real), []
         for part in torch.arange(len(ids)).split(PART):
             yield
@@ -154,3 +154,15 @@ class Anchors:
     def _logprobs(self, picks: list[int]) -> Tensor:
         logits = self._rows.fork(picks).run(self._ids[picks], self._ids.shape[1])
         return logits.log_softmax(-1, dtype=torch.float32)
+
+
+def _started(model: LanguageModel, head: Head, ids: Tensor) -> Steps[Rows]:
+    """One batch that has been through `ids`, in passes of the best size if those can be joined."""
+    can_join = model.forward.path == "shared-head"
+    parts = []
+    for part in ids.split(BEST_POSITIONS[model.device.type] // BEFORE if can_join else len(ids)):
+        parts.append(head.start(len(part)))
+        parts[-1].advance(part)
+        yield
+    [rows] = parts[0].join(parts, room=0)
+    return rows

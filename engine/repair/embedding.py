@@ -1,9 +1,10 @@
 """The embedding repair: a new input row for each token. Text without them is untouched."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -15,30 +16,21 @@ from engine.repair.embedding_patch import EmbeddingPatch, embedding_scale
 from engine.repair.method import CHECK_CONTEXTS, TOKEN_COST_LIMIT, Method, harm_reason
 from engine.repair.patch import Patch
 from engine.repair.spelling import Speller
-from engine.repair.training import Answers, Hold, Lesson, Recipe, Training
+from engine.repair.syllabus import fit_courses
+from engine.repair.training import Answers, Hold, Recipe, Training
 from engine.runs.fixes import Repair
 from engine.steps import Steps
 from engine.vocabulary import Floats
 from profiles.lessons import load_lessons
 
-MOSTLY_PATTERNS = (0.8, 0.2)  # a request has three times as many positions
-# Small steps, held to the token's behaviour in its contexts.
-HELD = Recipe(steps=56, least_steps=20, streak=8, rate=0.04, memory=0.995, sure=0.3)
+# Small steps, for a trained row.
+HELD = Recipe(steps=40, least_steps=20, streak=8, rate=0.04, memory=0.995, sure=0.3, is_held=True)
+# After a scan whose probe is a request. Without examples, repeating takes longer to learn.
+HELD_FOR_REQUESTS = replace(HELD, steps=56, requests=0.7)
 # For an untrained row, which has no behaviour to keep. Only long spellings take all the steps.
-FREE = Recipe(
-    steps=360,
-    least_steps=20,
-    streak=12,
-    rate=0.5,
-    memory=0.9,
-    sure=0.4,
-    closing=0.2,
-    shares=MOSTLY_PATTERNS,
-)
+FREE = Recipe(steps=360, least_steps=20, streak=12, rate=0.5, memory=0.9, sure=0.4, closing=0.2)
 # An untrained token that has no spelling is emitted only from a row many times the usual norm.
-BOLD = Recipe(
-    steps=200, least_steps=60, streak=20, rate=5, memory=0.9, sure=0.4, shares=MOSTLY_PATTERNS
-)
+BOLD = Recipe(steps=200, least_steps=60, streak=20, rate=5, memory=0.9, sure=0.4)
 
 HOLD_CONTEXTS = 3 * CHECK_CONTEXTS
 AIM = 0.065  # KL right after a rare token, in nats, that training steers for
@@ -47,7 +39,8 @@ RETREATS = (1, 0.7, 0.45)  # shares of the learned change to try, until one does
 BARELY_TRAINED = 0.1  # an indicator under which a token is unlikely to be emitted at all
 LONGEST_SPELLING, LONGEST_BARE = 8, 3
 CHECKS_TO_PASS = 0.8
-CHECKS_TO_GO_ON = 0.3  # a patch that passes so many is trained once more
+CHECKS_TO_GO_ON = 0.3  # a patch that passes so many, but not all, is trained once more
+SECOND_AIM = 1.4  # times the first
 
 
 @dataclass(frozen=True)
@@ -57,28 +50,35 @@ class Attempt:
     start: Floats | None = None  # a row to go on from
 
 
+@dataclass(frozen=True)
+class Result:
+    repair: Repair
+    row: Floats | None  # also of a harmless patch that did not help enough
+    passed: tuple[float, ...]  # shares of each kind of check, the scan's own kind first
+
+    @property
+    def merit(self) -> tuple[object, ...]:
+        return not self.repair.reason, *self.passed
+
+
+Treatment = Generator[Attempt, Result, Repair]
+
+
 class EmbeddingMethod(Method):
     def prepare(self, tokens: list[int]) -> Steps[None]:
-        self._library = yield from self.workshop.library(tokens)
-        if (courses := self.workshop.resident.courses) is None:
-            courses = []
-            for course in load_lessons().courses():
-                courses.append([])
-                for spec, ending in course:
-                    probe = compile_probe(spec, self.model)
-                    head = self.model.forward.head(probe.head_ids)
-                    closing = encode_tail(self.model.tokenizer, ending)[0]
-                    courses[-1].append(Lesson(head, probe.tail_ids, closing))
-                    yield
-            self.workshop.resident.courses = courses
-        typical = self._rows(self.workshop.common_words).norm(dim=1).median()
+        workshop, words = self.workshop, self.workshop.common_words
+        self._library = yield from workshop.library(tokens)
+        if (courses := workshop.resident.courses) is None:
+            courses = yield from fit_courses(self.model, workshop.vocabulary.texts, words)
+            workshop.resident.courses = courses
+        typical = self._rows(words).norm(dim=1).median()
         self._training = Training(self.model, courses, float(typical), self.report)
 
     def patch(self, repairs: list[Repair]) -> Patch:
         return EmbeddingPatch(self.model, repairs)
 
     def repair(self, block: list[int]) -> Steps[list[Repair]]:
-        """Makes each token's attempts in turn, until a patch helps and does no harm."""
+        """Takes all tokens through their treatments, with like attempts in one batch."""
         untrained = self.workshop.vocabulary.looks_untrained
         contexts = {
             token: self._library.contexts(
@@ -86,30 +86,35 @@ class EmbeddingMethod(Method):
             )
             for token in block
         }
-        promising: dict[int, Repair] = {}  # harmless, and of some help
-        attempts = {token: self._attempts(token, contexts[token], promising) for token in block}
+        treatments = {token: self._treatment(token, contexts[token]) for token in block}
+        waiting = {token: next(treatment) for token, treatment in treatments.items()}
         repairs: dict[int, Repair] = {}
-        while turn := {t: attempt for t in attempts if (attempt := next(attempts[t], None))}:
-            for recipe in (FREE, BOLD, HELD):
-                if batch := {t: attempt for t, attempt in turn.items() if attempt.recipe is recipe}:
-                    rows = yield from self._learn(batch, recipe, contexts)
-                    answers = {token: attempt.answer for token, attempt in batch.items()}
-                    tried = yield from self._check_harm(answers, rows, contexts, recipe is HELD)
-                    passed = yield from self._check_help(tried)
-                    for repair in tried:
-                        share = passed.get(repair.id, 0)
-                        if share >= CHECKS_TO_GO_ON:
-                            promising[repair.id] = repair
-                        if not repair.reason and share < CHECKS_TO_PASS:
-                            reason = f"no harmless patch helps: it passed {share:.0%} of the checks"
-                            repair = repair.left_alone(reason)
-                        repairs[repair.id] = _with_history(repair, repairs.get(repair.id))
-            attempts = {token: attempts[token] for token in turn if repairs[token].reason}
+        while waiting:
+            for recipe in (FREE, BOLD, HELD, HELD_FOR_REQUESTS):
+                batch = {t: waiting.pop(t) for t in list(waiting) if waiting[t].recipe is recipe}
+                for result in (yield from self._attempt(batch, recipe, contexts)) if batch else ():
+                    token = result.repair.id
+                    try:
+                        waiting[token] = treatments[token].send(result)
+                    except StopIteration as end:
+                        repairs[token] = end.value
         return [repairs[token] for token in block]
 
-    def _attempts(
-        self, token: int, contexts: Contexts, promising: dict[int, Repair]
-    ) -> Iterator[Attempt]:
+    def _treatment(self, token: int, contexts: Contexts) -> Treatment:
+        """Attempts in turn, until a patch helps and does no harm. A harmless one that goes part of
+        the way is trained once more."""
+        reasons = []
+        for attempt in self._attempts(token, contexts):
+            result = yield attempt
+            if max(result.passed) >= CHECKS_TO_GO_ON and result.passed[0] < 1:
+                again = yield replace(attempt, start=result.row)
+                result = max(again, result, key=attrgetter("merit"))
+            if not result.repair.reason:
+                return result.repair
+            reasons.append(result.repair.reason)
+        return result.repair.left_alone("; then ".join(reasons))
+
+    def _attempts(self, token: int, contexts: Contexts) -> list[Attempt]:
         vocabulary, attempts = self.workshop.vocabulary, []
         if vocabulary.looks_untrained[token]:
             spelling = self._speller.spell(token)
@@ -121,26 +126,43 @@ class EmbeddingMethod(Method):
             else:
                 attempts = [Attempt(FREE, [token]), *spelled, Attempt(BOLD, [token])]
         if len(contexts.part(for_check=False)):
-            attempts.append(Attempt(HELD, [token]))
-        for attempt in attempts:
-            promising.pop(token, None)
-            yield attempt
-            if token in promising:
-                yield replace(attempt, start=promising[token].row)
+            attempts.append(Attempt(HELD_FOR_REQUESTS if self._for_requests else HELD, [token]))
+        return attempts
+
+    def _attempt(
+        self, batch: dict[int, Attempt], recipe: Recipe, contexts: dict[int, Contexts]
+    ) -> Steps[list[Result]]:
+        rows = yield from self._learn(batch, recipe, contexts)
+        answers = {token: attempt.answer for token, attempt in batch.items()}
+        repairs = yield from self._check_harm(answers, rows, contexts, recipe.is_held)
+        patch, shares = self.patch([repair for repair in repairs if not repair.reason]), []
+        for probes in self._checks:
+            shares.append((yield from self._check_help(patch, probes)))
+        results = []
+        for repair in repairs:
+            passed, row = tuple(share.get(repair.id, 0) for share in shares), repair.row
+            if not repair.reason and max(passed) < CHECKS_TO_PASS:
+                reason = f"no harmless patch helps: it passed {max(passed):.0%} of the checks"
+                repair = repair.left_alone(reason)
+            results.append(Result(repair, row, passed))
+        return results
 
     def _learn(
         self, batch: dict[int, Attempt], recipe: Recipe, contexts: dict[int, Contexts]
     ) -> Steps[Tensor]:
         hold = None
-        if recipe is HELD:
+        if recipe.is_held:
             held = Contexts.pool([contexts[t].part(for_check=False) for t in batch], HOLD_CONTEXTS)
-            aims = [_aim(self._library.share(token)) for token in batch]
+            aims = [
+                _aim(self._library.share(t)) * (1 if a.start is None else SECOND_AIM)
+                for t, a in batch.items()
+            ]
             anchors = yield from Anchors.of(self.model, self.workshop.text_head, held, positions=1)
             written = self._library.written
             whitening = torch.from_numpy(written["whitening"]) if written else None
             hold = Hold(anchors, HOLD_CONTEXTS, torch.tensor(aims), whitening)
         start = torch.stack([self._start(attempt) for attempt in batch.values()])
-        options = {t: self._answers(t) if recipe is HELD else [a.answer] for t, a in batch.items()}
+        options = {t: self._answers(t) if recipe.is_held else [a.answer] for t, a in batch.items()}
         return (yield from self._training.learn(options, start, recipe, hold))
 
     def _start(self, attempt: Attempt) -> Tensor:
@@ -193,14 +215,13 @@ class EmbeddingMethod(Method):
             todo = [token for token in todo if repairs[token].reason]
         return list(repairs.values())
 
-    def _check_help(self, repairs: list[Repair]) -> Steps[dict[int, float]]:
+    def _check_help(self, patch: Patch, probes: list[Probe]) -> Steps[dict[int, float]]:
         """Shares passed of prompts that training did not use, and that do not score the fix."""
-        patch = self.patch([repair for repair in repairs if not repair.reason])
-        passes, total = dict.fromkeys(patch.ids, 0), len(self._checks)
-        for probe in self._checks if patch.ids else ():
+        passes = dict.fromkeys(patch.ids, 0)
+        for probe in probes if patch.ids else ():
             for token, outcome in (yield from self.workshop.test(probe, patch.ids, patch)).items():
                 passes[token] += outcome.passed
-        return {token: count / total for token, count in passes.items()}
+        return {token: count / len(probes) for token, count in passes.items()}
 
     @torch.no_grad()
     def _rows(self, ids: list[int]) -> Tensor:
@@ -208,20 +229,21 @@ class EmbeddingMethod(Method):
         rows: Tensor = layer(torch.tensor(ids, device=self.model.device)).float()
         return rows
 
+    @property
+    def _for_requests(self) -> bool:
+        """Whether the scan's probe asks in words, where the others show examples."""
+        return self.workshop.manifest.probe.match != "starts"
+
     @cached_property
-    def _checks(self) -> list[Probe]:
-        return [compile_probe(spec, self.model) for spec in load_lessons().check_prompts()]
+    def _checks(self) -> list[list[Probe]]:
+        """The patterns, and before them the requests if the scan's probe is one."""
+        patterns, requests = load_lessons().check_prompts()
+        kinds = [requests] * self._for_requests + [patterns]
+        return [[compile_probe(spec, self.model) for spec in kind] for kind in kinds]
 
     @cached_property
     def _speller(self) -> Speller:
         return Speller(self.workshop.results, self.workshop.encode)
-
-
-def _with_history(repair: Repair, earlier: Repair | None) -> Repair:
-    """A token that is left alone keeps the reason of each attempt."""
-    if repair.reason and earlier and earlier.reason:
-        return repair.left_alone(f"{earlier.reason}; then {repair.reason}")
-    return repair
 
 
 def _aim(share: float) -> float:

@@ -2,29 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from engine.model.loading import LanguageModel
-from engine.model.rows import Head
 from engine.repair.contexts import Anchors
 from engine.repair.patch import leading_rows
+from engine.repair.syllabus import Lesson, timetable
 from engine.steps import Steps
 
 Answers = list[list[int]]  # ways to write a token's text
 Task = tuple[int, list[int]]  # a token, and the answer to teach
-
-
-@dataclass(frozen=True)
-class Lesson:
-    """A prompt to train on, with its head already run."""
-
-    head: Head
-    tail_ids: list[int]
-    closing: int  # the token that follows the answer
 
 
 @dataclass(frozen=True)
@@ -36,7 +26,8 @@ class Recipe:
     memory: float  # Adam's second beta
     sure: float  # the loss under which a lesson counts as passed
     closing: float = 0.0  # the weight of also learning where the answer ends
-    shares: tuple[float, ...] | None = None  # of the steps, for each course; default: by need
+    requests: float = 0.2  # their share of the steps; one has three times a pattern's positions
+    is_held: bool = False  # to the token's behaviour in its contexts
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,6 @@ class Hold:
 
 
 MOMENTUM, AVERAGING = 0.7, 0.75
-LEAST_TURNS = 0.2  # the share of steps that a course gets even when it is passed
 TRIAL_LESSONS = 2
 CONTEXTS_PER_STEP = 4
 FIRST_WEIGHT = 10.0  # of the KL against the lesson's loss
@@ -81,25 +71,6 @@ class _Adam:
         return vectors if self._whitening is None else vectors @ self._whitening
 
 
-class _Timetable:
-    """Gives each course a share of the steps that follows how hard the batch finds it."""
-
-    def __init__(self, courses: list[list[Lesson]], shares: tuple[float, ...] | None) -> None:
-        self._courses, self._shares = [cycle(lessons) for lessons in courses], shares
-        self._difficulty, self._credit = np.ones(len(courses)), np.zeros(len(courses))
-
-    def next_lesson(self) -> tuple[int, Lesson]:
-        shares = np.clip(self._shares or self._difficulty / self._difficulty.sum(), LEAST_TURNS, 1)
-        self._credit += shares / shares.sum()
-        course = int(self._credit.argmax())
-        self._credit[course] -= 1
-        return course, next(self._courses[course])
-
-    def record(self, course: int, losses: Tensor) -> None:
-        missed = 1e-3 + float((1 - (-losses.nan_to_num(torch.inf)).exp()).mean())
-        self._difficulty[course] += 0.5 * (missed - self._difficulty[course])
-
-
 class Training:
     def __init__(
         self,
@@ -117,17 +88,16 @@ class Training:
         batch when it is done."""
         adam = _Adam(start, recipe.memory, hold.whitening if hold else None)
         tasks = []
-        for lessons in self._courses:
-            tasks.append((yield from self._easiest(lessons, answers, start)))
-        stretches = [self._stretch([answer[0] for _, answer in each]) for each in tasks]
+        for each in self._courses:
+            tasks.append((yield from self._easiest(each, answers, start)))
+        stretches = [self._stretch([answer[0] for _, answer in batch]) for batch in tasks]
         streak, drift, weight = start.new_zeros(3, len(answers))
         weight += FIRST_WEIGHT
         aims = hold.aims.to(start.device) if hold else torch.ones_like(drift)
         active = torch.arange(len(answers), device=start.device)
-        timetable = _Timetable(self._courses, recipe.shares)
-        for step in range(recipe.steps):
+        lessons = islice(timetable(self._courses, recipe.requests), recipe.steps)
+        for step, (course, lesson) in enumerate(lessons):
             chosen, rows = active.tolist(), adam.rows[active].requires_grad_()
-            course, lesson = timetable.next_lesson()
             closing = [lesson.closing] * bool(recipe.closing)
             asked = [(tasks[course][n][0], tasks[course][n][1] + closing) for n in chosen]
             with torch.enable_grad():
@@ -143,7 +113,6 @@ class Training:
                     drift[active] = drift[active].lerp(moved.detach(), 0.3)
                     weight[active] *= (drift[active] / aims[active]).clamp(0.5, 2) ** 0.3
             adam.step(active, gradient, recipe.rate * self._norm * (1 - 0.7 * step / recipe.steps))
-            timetable.record(course, loss.detach())
             streak[active] = (streak[active] + 1) * (loss.detach() < recipe.sure)
             if step + 1 >= recipe.least_steps:
                 active = active[((streak < recipe.streak) | (drift > 1.5 * aims))[active]]

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -213,7 +214,7 @@ def test_no_probe_is_trained_on_and_no_scored_text_is_held_to():
 
     lessons = load_lessons()
     prompts = [spec for course in lessons.courses() for spec, _ in course]
-    taught = {surroundings(spec) for spec in prompts + lessons.check_prompts()}
+    taught = {surroundings(spec) for spec in chain(prompts, *lessons.check_prompts())}
     assert not taught & {
         surroundings(load_probe(name)) for name in MAIN_PROBES + CONFIRMATION_PROBES
     }
