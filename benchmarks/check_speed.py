@@ -5,18 +5,17 @@
 
 import csv
 import json
-import subprocess
 import sys
 import tempfile
 import time
 from itertools import cycle, islice
 from pathlib import Path
 
-import psutil
 import pyarrow
 from pyarrow import parquet
 from tokenizers import Tokenizer
 
+from benchmarks.commands import measure
 from engine.runs.catalog import find_run
 
 VALUE, BATCH = 2000, 512  # characters, and values in one call of the tokenizer
@@ -38,19 +37,6 @@ WRITERS = {
 }
 
 
-def check(run, file):
-    """Seconds of the whole command, and its peak memory."""
-    command = [Path(sys.executable).with_name("glitchprober"), "check", run.path, file]
-    started, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-        watched = psutil.Process(process.pid)
-        while process.poll() is None:
-            peak = max(peak, watched.memory_info().rss)
-            time.sleep(0.02)
-    assert process.returncode in (0, 1)
-    return time.perf_counter() - started, peak
-
-
 def main(name, source, *sizes):
     run, text = find_run(name), Path(source).read_text("utf-8").replace("\n", " ")
     tokenizer = Tokenizer.from_file(str(run.tokenizer_folder / "tokenizer.json"))
@@ -65,7 +51,8 @@ def main(name, source, *sizes):
         for kind, write in WRITERS.items():
             with tempfile.TemporaryDirectory() as folder:
                 write(Path(folder, kind), values)
-                seconds, peak = check(run, Path(folder, kind))
+                done = measure("check", run.path, Path(folder, kind), codes=(0, 1))
+            seconds, peak = done.seconds, done.peak
             print(
                 f"  {kind}: {seconds:.1f} s, {alone / seconds:.0%}, {peak / 1e6:.0f} MB", flush=True
             )

@@ -18,8 +18,6 @@ from engine.settings import FixSettings, Settings
 from engine.worker import Job
 from tests.helpers import finish
 
-ALONE = 4  # of the tokens are also repaired one at a time
-
 
 def seconds_per_token(method, blocks):
     started = time.perf_counter()
@@ -36,7 +34,7 @@ def main(run, count=32):
     tokens = random.Random(0).sample(trained, int(count))
     finish(method.prepare(tokens))
     batched = seconds_per_token(method, [tokens])
-    alone = seconds_per_token(method, [[token] for token in tokens[:ALONE]])
+    alone = seconds_per_token(method, [[token] for token in tokens])
     print(f"{batched:.2f} s a token batched, {alone:.2f} s alone: {alone / batched:.1f}×")
 
 

@@ -13,14 +13,13 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
 import torch
 from transformers import AutoConfig
 
 from benchmarks import baselines
+from benchmarks.commands import measure
 from engine.runs.folder import Run
 from engine.runs.results import Results
 from tests.helpers import load
@@ -31,15 +30,10 @@ MIB = 1 << 20
 
 def run_scan(model, probe, options):
     """The scan's summary, its results, and its peak memory."""
-    command = [Path(sys.executable).with_name("glitchprober"), "scan", model, "--json"]
-    command += ["--probe", probe, "--fresh", *options, *["--skip-control"] * (probe != "echo")]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        watched, peak = psutil.Process(process.pid), 0
-        while process.poll() is None:  # a child's own figure would start from this process's
-            peak = max(peak, watched.memory_info().rss)
-            time.sleep(0.05)
-        summary = json.loads(process.stdout.read())
-    return summary, Results(Run(Path(summary["run"]))), peak
+    options = ["--probe", probe, "--fresh", *options, *["--skip-control"] * (probe != "echo")]
+    done = measure("scan", model, "--json", *options)
+    summary = json.loads(done.out)
+    return summary, Results(Run(Path(summary["run"]))), done.peak
 
 
 def vllm_rates(python, manifest, ids):

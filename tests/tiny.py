@@ -82,14 +82,14 @@ def train_copier(folder, seed=0):
         which = (0, 1, 0, 2, 0, 3)[step % 6]
         tokens = rng.sample(trained, 72) + rng.sample(fragile, 8)
         answers = [0 if which == 0 and token in fragile else token for token in tokens]
-        logits = packed_logits(model, *prompts[which], tokens)
+        logits = _packed_logits(model, *prompts[which], tokens)
         torch.nn.functional.cross_entropy(logits, torch.tensor(answers)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
     sample = [token for token in trained[::4] if token not in fragile]
-    chosen = [packed_logits(model, *prompt, sample).argmax(1) for prompt in prompts]
+    chosen = [_packed_logits(model, *prompt, sample).argmax(1) for prompt in prompts]
     if (torch.stack(chosen) == torch.tensor(sample)).float().mean(1).min() < 0.95 and seed < 5:
         return train_copier(
             folder, seed + 1
@@ -103,7 +103,7 @@ def train_copier(folder, seed=0):
     )
 
 
-def packed_logits(model, head, tail, tokens):
+def _packed_logits(model, head, tail, tokens):
     """All prompts in one sequence: each sees the head and itself."""
     width = 1 + len(tail)
     ids = torch.tensor([*head, *(i for token in tokens for i in (token, *tail))])
