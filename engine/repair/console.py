@@ -86,7 +86,7 @@ class _Console:
         method.report = lambda share: job.stage("repair", round(100 * share), 100)
         yield from method.prepare(tokens)
         job.stage("repair")
-        repairs = method.settle((yield from method.repair(tokens)))
+        repairs = yield from method.settle((yield from method.repair(tokens)))
         for repair in repairs:  # only now, with the harm check behind it
             self._spot.write_repairs(f"token-{repair.id}", [repair])
         job.stage("repair", 100, 100)

@@ -20,6 +20,7 @@ from engine.vocabulary import Flags, Ids
 BEFORE, AFTER = 10, 3  # tokens of a context on each side
 PART = 128  # contexts whose logits are held at once
 TOP = 256  # the original model's predictions are kept for this many tokens, and the rest as one
+LIKELIEST = 10
 
 
 class Stream:
@@ -150,6 +151,16 @@ class Anchors:
         nats = torch.cat(found).view(len(tokens), each, -1)
         is_real = self.is_real[picks].view(len(tokens), each, 1)
         return torch.fmax(nats.mean(1), (nats * is_real).sum(1) / is_real.sum(1))
+
+    @torch.no_grad()
+    def sway(self, row: Tensor) -> float:
+        """With `row` in all contexts: by how many nats the original's likeliest next tokens move,
+        as a root mean square. KL hardly sees any but the very likeliest."""
+        picks = list(range(len(self._ids)))
+        with leading_rows(self._model, row.expand(len(picks), -1)):
+            new = self._logprobs(picks).gather(-1, self._top_ids)
+        old = self._top.topk(LIKELIEST)
+        return float((old.values - new.gather(-1, old.indices)).square().mean().sqrt())
 
     def _logprobs(self, picks: list[int]) -> Tensor:
         logits = self._rows.fork(picks).run(self._ids[picks], self._ids.shape[1])

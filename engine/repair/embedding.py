@@ -37,6 +37,7 @@ AIM = 0.065  # KL right after a rare token, in nats, that training steers for
 RARE = 5e-6  # a frequency
 RETREATS = (1, 0.7, 0.45)  # shares of the learned change to try, until one does no harm
 BARELY_TRAINED = 0.1  # an indicator under which a token is unlikely to be emitted at all
+SWAY_LIMIT = 0.15  # in nats
 LONGEST_SPELLING, LONGEST_BARE = 8, 3
 CHECKS_TO_PASS = 0.8
 CHECKS_TO_GO_ON = 0.3  # a patch that passes so many, but not all, is trained once more
@@ -79,13 +80,7 @@ class EmbeddingMethod(Method):
 
     def repair(self, block: list[int]) -> Steps[list[Repair]]:
         """Takes all tokens through their treatments, with like attempts in one batch."""
-        untrained = self.workshop.vocabulary.looks_untrained
-        contexts = {
-            token: self._library.contexts(
-                token, HOLD_CONTEXTS + CHECK_CONTEXTS, not untrained[token]
-            )
-            for token in block
-        }
+        contexts = {token: self._contexts(token) for token in block}
         treatments = {token: self._treatment(token, contexts[token]) for token in block}
         waiting = {token: next(treatment) for token, treatment in treatments.items()}
         repairs: dict[int, Repair] = {}
@@ -99,6 +94,25 @@ class EmbeddingMethod(Method):
                     except StopIteration as end:
                         repairs[token] = end.value
         return [repairs[token] for token in block]
+
+    def settle(self, repairs: list[Repair]) -> Steps[list[Repair]]:
+        """Punctuation is followed by a few idioms. A text that favours an unlikely one meets the
+        same change at every occurrence, so there small changes do not average out."""
+        vocabulary, by_id = self.workshop.vocabulary, {repair.id: repair for repair in repairs}
+        for token, repair in by_id.items():
+            is_exempt = vocabulary.texts[token][-1:].isalpha() or vocabulary.looks_untrained[token]
+            if repair.row is not None and repair.share > RARE and not is_exempt:
+                unseen = self._contexts(token).part(for_check=True)
+                anchors = yield from Anchors.of(self.model, self.workshop.text_head, unseen, 1)
+                sway = anchors.sway(self._as_read(repair.row))
+                if not sway <= SWAY_LIMIT:
+                    reason = f"harm: the likely tokens after it move by {sway:.2f} nats"
+                    by_id[token] = repair.left_alone(reason)
+        return (yield from super().settle(list(by_id.values())))
+
+    def _contexts(self, token: int) -> Contexts:
+        is_trained = not self.workshop.vocabulary.looks_untrained[token]
+        return self._library.contexts(token, HOLD_CONTEXTS + CHECK_CONTEXTS, is_trained)
 
     def _treatment(self, token: int, contexts: Contexts) -> Treatment:
         """Attempts in turn, until a patch helps and does no harm. A harmless one that goes part of
@@ -168,7 +182,10 @@ class EmbeddingMethod(Method):
     def _start(self, attempt: Attempt) -> Tensor:
         if attempt.start is None:
             return self._rows(attempt.answer).mean(0)
-        return torch.from_numpy(attempt.start).to(self.model.device) * embedding_scale(self.model)
+        return self._as_read(attempt.start)
+
+    def _as_read(self, row: Floats) -> Tensor:
+        return torch.tensor(row, device=self.model.device) * embedding_scale(self.model)
 
     def _answers(self, token: int) -> Answers:
         """After a quote, a model would rather write a word without its leading space."""

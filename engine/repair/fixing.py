@@ -48,7 +48,7 @@ def run_fix(
     scorecard, repairs = fix.read_scorecard(), fix.read_repairs("settled")
     if scorecard is None or repairs is None:
         yield from method.prepare(plan.tokens)
-        repairs = method.settle((yield from _repair_all(method, plan.tokens, job)))
+        repairs = yield from method.settle((yield from _repair_all(method, plan.tokens, job)))
         fix.write_repairs("settled", repairs)
     patch = method.patch([repair for repair in repairs if not repair.reason])
     if scorecard is None:

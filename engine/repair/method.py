@@ -36,8 +36,9 @@ class Method(ABC):
     @abstractmethod
     def repair(self, block: list[int]) -> Steps[list[Repair]]: ...
 
-    def settle(self, repairs: list[Repair]) -> list[Repair]:
+    def settle(self, repairs: list[Repair]) -> Steps[list[Repair]]:
         """Once all blocks are done: drops the most harmful patches until the whole is in limits."""
+        yield
         repairs = _within(repairs, lambda repair: max(repair.cost, 0), TOTAL_COST_LIMIT)
         repairs = _within(
             repairs, lambda r: r.share * (max(r.next_nats, 0) - MEAN_NEXT_LIMIT), MEAN_NEXT_SLACK

@@ -100,9 +100,9 @@ class SplitMethod(Method):
             yield
         return repairs
 
-    def settle(self, repairs: list[Repair]) -> list[Repair]:
+    def settle(self, repairs: list[Repair]) -> Steps[list[Repair]]:
         """A token that stays, for its harm, keeps its parts. That changes other spellings."""
-        repairs = super().settle(repairs)
+        repairs = yield from super().settle(repairs)
         going = {repair.id for repair in repairs if not repair.reason}
         reasons = self._needed(going)
         spellings = self._merges.spellings(going - reasons.keys())

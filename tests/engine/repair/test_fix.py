@@ -14,13 +14,20 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from engine.held import Held
 from engine.repair import embedding
 from engine.repair.contexts import Contexts
+from engine.repair.workshop import Workshop
+from engine.residence import model_of
+from engine.runs.fixes import Fix, Repair
 from engine.runs.folder import Run
+from engine.runs.results import Results
+from engine.settings import FixSettings, Settings
 from engine.texts import pieces, real_texts
+from engine.worker import Job
 from profiles.lessons import load_lessons
 from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, common_words, load_probe
-from tests.helpers import EMBEDDINGS, GPT2, change_weights, fail_at_write, scan_into
+from tests.helpers import EMBEDDINGS, GPT2, change_weights, fail_at_write, finish, scan_into
 from tests.reference import Reference
 
 # rawdownload, " TheNitrome", " externalToEVA", and a closing bracket that is common in code.
@@ -227,3 +234,20 @@ def test_no_probe_is_trained_on_and_no_scored_text_is_held_to():
 def test_cutting_text_loses_none(text):
     assert "".join(pieces(text)) == text
     assert max(map(len, pieces(text))) <= 4000
+
+
+def test_punctuation_is_left_alone_if_the_likely_tokens_after_it_move(gpt2_run):
+    results, job = Results(Run(gpt2_run)), Job(Held())
+    model = finish(model_of(results.run, Settings(), job))
+    method = embedding.EmbeddingMethod(
+        Workshop(model, results, [], job), Fix(results.run, "test"), FixSettings()
+    )
+    method._library = finish(method.workshop.library(UNDERTRAINED))
+    rows = model.embeddings.cpu().numpy()
+    [word] = model.tokenizer.encode(" return")
+
+    def reason(token, row):
+        return finish(method.settle([Repair(token, share=1e-4, row=row)]))[0].reason
+
+    assert reason(COMMON, rows[COMMON]) is None and reason(word, rows[COMMON]) is None
+    assert "likely tokens after it move" in reason(COMMON, rows[word])
