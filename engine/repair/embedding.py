@@ -1,10 +1,7 @@
 """The embedding repair: a new input row for each token. Text without them is untouched."""
 
 import math
-from collections.abc import Generator
-from dataclasses import dataclass, replace
 from functools import cached_property
-from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -18,51 +15,20 @@ from engine.repair.patch import Patch
 from engine.repair.spelling import Speller
 from engine.repair.syllabus import fit_courses
 from engine.repair.training import Answers, Hold, Recipe, Training
+from engine.repair.treatment import Attempt, Result, held_attempt, treat, untrained_attempts
 from engine.runs.fixes import Repair
 from engine.steps import Steps
 from engine.vocabulary import Floats
 from profiles.lessons import load_lessons
 
-# Small steps, for a trained row.
-HELD = Recipe(steps=40, least_steps=20, streak=8, rate=0.04, memory=0.995, sure=0.3, is_held=True)
-# After a scan whose probe is a request. Without examples, repeating takes longer to learn.
-HELD_FOR_REQUESTS = replace(HELD, steps=56, requests=0.7)
-# For an untrained row, which has no behaviour to keep. Only long spellings take all the steps.
-FREE = Recipe(steps=360, least_steps=20, streak=12, rate=0.5, memory=0.9, sure=0.4, closing=0.2)
-# An untrained token that has no spelling is emitted only from a row many times the usual norm.
-BOLD = Recipe(steps=200, least_steps=60, streak=20, rate=5, memory=0.9, sure=0.4)
-
 HOLD_CONTEXTS = 3 * CHECK_CONTEXTS
 AIM = 0.065  # KL right after a rare token, in nats, that training steers for
 RARE = 5e-6  # a frequency
 RETREATS = (1, 0.7, 0.45)  # shares of the learned change to try, until one does no harm
-BARELY_TRAINED = 0.1  # an indicator under which a token is unlikely to be emitted at all
 SWAY_LIMIT = 0.15  # in nats
-LONGEST_SPELLING, LONGEST_BARE = 8, 3
+LONGEST_BARE = 3
 CHECKS_TO_PASS = 0.8
-CHECKS_TO_GO_ON = 0.3  # a patch that passes so many, but not all, is trained once more
 SECOND_AIM = 1.4  # times the first
-
-
-@dataclass(frozen=True)
-class Attempt:
-    recipe: Recipe
-    answer: list[int]
-    start: Floats | None = None  # a row to go on from
-
-
-@dataclass(frozen=True)
-class Result:
-    repair: Repair
-    row: Floats | None  # also of a harmless patch that did not help enough
-    passed: tuple[float, ...]  # shares of each kind of check, the scan's own kind first
-
-    @property
-    def merit(self) -> tuple[object, ...]:
-        return not self.repair.reason, *self.passed
-
-
-Treatment = Generator[Attempt, Result, Repair]
 
 
 class EmbeddingMethod(Method):
@@ -81,13 +47,13 @@ class EmbeddingMethod(Method):
     def repair(self, block: list[int]) -> Steps[list[Repair]]:
         """Takes all tokens through their treatments, with like attempts in one batch."""
         contexts = {token: self._contexts(token) for token in block}
-        treatments = {token: self._treatment(token, contexts[token]) for token in block}
+        treatments = {token: treat(self._attempts(token, contexts[token])) for token in block}
         waiting = {token: next(treatment) for token, treatment in treatments.items()}
         repairs: dict[int, Repair] = {}
         while waiting:
-            for recipe in (FREE, BOLD, HELD, HELD_FOR_REQUESTS):
+            for recipe in dict.fromkeys(attempt.recipe for attempt in waiting.values()):
                 batch = {t: waiting.pop(t) for t in list(waiting) if waiting[t].recipe is recipe}
-                for result in (yield from self._attempt(batch, recipe, contexts)) if batch else ():
+                for result in (yield from self._attempt(batch, recipe, contexts)):
                     token = result.repair.id
                     try:
                         waiting[token] = treatments[token].send(result)
@@ -114,33 +80,13 @@ class EmbeddingMethod(Method):
         is_trained = not self.workshop.vocabulary.looks_untrained[token]
         return self._library.contexts(token, HOLD_CONTEXTS + CHECK_CONTEXTS, is_trained)
 
-    def _treatment(self, token: int, contexts: Contexts) -> Treatment:
-        """Attempts in turn, until a patch helps and does no harm. A harmless one that goes part of
-        the way is trained once more."""
-        reasons = []
-        for attempt in self._attempts(token, contexts):
-            result = yield attempt
-            if max(result.passed) >= CHECKS_TO_GO_ON and result.passed[0] < 1:
-                again = yield replace(attempt, start=result.row)
-                result = max(again, result, key=attrgetter("merit"))
-            if not result.repair.reason:
-                return result.repair
-            reasons.append(result.repair.reason)
-        return result.repair.left_alone("; then ".join(reasons))
-
     def _attempts(self, token: int, contexts: Contexts) -> list[Attempt]:
         vocabulary, attempts = self.workshop.vocabulary, []
         if vocabulary.looks_untrained[token]:
             spelling = self._speller.spell(token)
-            spelled = (
-                [Attempt(FREE, spelling)] if spelling and len(spelling) <= LONGEST_SPELLING else []
-            )
-            if vocabulary.indicator[token] < BARELY_TRAINED:
-                attempts = [*spelled, Attempt(BOLD, [token])]
-            else:
-                attempts = [Attempt(FREE, [token]), *spelled, Attempt(BOLD, [token])]
+            attempts += untrained_attempts(token, spelling, vocabulary.indicator[token])
         if len(contexts.part(for_check=False)):
-            attempts.append(Attempt(HELD_FOR_REQUESTS if self._for_requests else HELD, [token]))
+            attempts.append(held_attempt(token, self._for_requests))
         return attempts
 
     def _attempt(

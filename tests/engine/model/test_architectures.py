@@ -14,7 +14,7 @@ from engine.model.decoding import Decoder
 from engine.model.forward import PATHS, choose_path
 from engine.model.hook_points import HookPoints
 from engine.model.tokens import read_vocabulary
-from engine.repair import embedding, losses, scorecard, workshop, writing
+from engine.repair import losses, scorecard, treatment, workshop, writing
 from engine.repair.patch import leading_rows
 from profiles.probe import load_probe
 from tests import tiny
@@ -166,7 +166,7 @@ def test_mlp_features_are_the_factors_of_the_stock_models_neurons(case):
 
 def test_a_scan_and_a_fix_need_no_profile(case, cli, monkeypatch):
     model, _, best, _ = case
-    monkeypatch.setattr(embedding, "HELD", replace(embedding.HELD, steps=2))
+    monkeypatch.setattr(treatment, "HELD", replace(treatment.HELD, steps=2))
     monkeypatch.setattr(writing, "LENGTH", 16)
     monkeypatch.setattr(losses, "WINDOWS", 1)
     monkeypatch.setattr(workshop, "real_texts", lambda _: {"prose": ["the way of the word " * 40]})

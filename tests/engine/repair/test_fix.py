@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine.held import Held
-from engine.repair import embedding
+from engine.repair import embedding, treatment
 from engine.repair.contexts import Contexts
 from engine.repair.workshop import Workshop
 from engine.residence import model_of
@@ -107,7 +107,7 @@ def test_a_common_token_is_never_patched_at_the_cost_of_ordinary_text(cli, gpt2_
     monkeypatch.setattr("engine.repair.sensitivity.SAMPLES_PER_DIMENSION", 1)
     # With nothing to hold it, training repairs the token and ruins the code that follows it.
     monkeypatch.setattr("engine.repair.training.FIRST_WEIGHT", 0)
-    monkeypatch.setattr(embedding, "HELD", replace(embedding.HELD, rate=5, steps=12))
+    monkeypatch.setattr(treatment, "HELD", replace(treatment.HELD, rate=5, steps=12))
     trial = cli.json("try", gpt2_run, "--id", COMMON)
     assert trial["left_alone"][str(COMMON)].startswith("harm")
     assert (trial["patched"], trial["fixed"]) == ([], trial["original"])
