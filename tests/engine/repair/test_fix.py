@@ -190,7 +190,7 @@ def test_a_break_at_any_checkpoint_of_a_fix_resumes_to_the_same_scorecard(
 ):
     monkeypatch.setattr("engine.repair.fixing.MAX_BLOCK", 4)
     for recipe in ("FREE", "BOLD", "HELD"):
-        monkeypatch.setattr(embedding, recipe, replace(getattr(embedding, recipe), steps=30))
+        monkeypatch.setattr(treatment, recipe, replace(getattr(treatment, recipe), steps=30))
     fields = ("patched", "left_alone", "held_out", "harm")
     unbroken = cli.json("fix", finished_run)
     for number in itertools.count(1):

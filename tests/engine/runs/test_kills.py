@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from dataclasses import replace
 
-from engine.repair import embedding, fixing, losses, workshop, writing
+from engine.repair import embedding, fixing, losses, treatment, workshop, writing
 from engine.runs import catalog
 from engine.runs.fixes import finished_fixes
 from gp_tui.cli import execute
@@ -25,7 +25,7 @@ def run_command(home, arguments, ready):
     os.environ["GLITCHPROBER_HOME"] = str(home)
     fixing.MAX_BLOCK, losses.WINDOWS, writing.LENGTH = 2, 1, 16
     for name in ("HELD", "FREE", "BOLD"):
-        setattr(embedding, name, replace(getattr(embedding, name), steps=3))
+        setattr(treatment, name, replace(getattr(treatment, name), steps=3))
     embedding.CHECKS_TO_PASS = 0
     workshop.real_texts = lambda _: {"prose": ["the way of the word " * 40]}
     ready.set()
