@@ -51,9 +51,9 @@ def through_commands(model, skipped, home):
         rows = timed(f"export --format {format_}", "export", run, "--format", format_)
     bad = [row["id"] for row in map(json.loads, rows.splitlines()) if row["verdict"] == "glitch"]
     ids = ",".join(map(str, bad[:: len(bad) // FIXED][:FIXED]))
-    card = timed(f"fix of {FIXED} tokens", "fix", run, "--ids", ids, "--json")
+    card = json.loads(timed(f"fix of {FIXED} tokens", "fix", run, "--ids", ids, "--json"))
     timed("fix --save, after that", "fix", run, "--ids", ids, "--save", f"{home}/fixed")
-    tokens = json.loads(card)["patched"] + [entry["id"] for entry in json.loads(card)["left_alone"]]
+    tokens = card["patched"] + [entry["id"] for entry in card["left_alone"]]
     timed("try", "try", run, "--id", tokens[0])
     return run, tokens
 

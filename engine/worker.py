@@ -44,6 +44,7 @@ class Job(Reporter):
                 self.run = run
                 run.stop_request.unlink(missing_ok=True)
                 run.write_progress(self.snapshot.model_copy(update={"following": False}))
+                self.update(run=str(run.path), following=False)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
                 raise
@@ -51,8 +52,6 @@ class Job(Reporter):
                 f"Cannot write to {run.path}: {error.strerror}. Set GLITCHPROBER_HOME to a folder "
                 "that you may write to; a run can be copied into its `runs`."
             ) from error
-        if self._lock:
-            self.update(run=str(run.path), following=False)
         return self._lock is not None
 
     def require(self, run: Run) -> None:

@@ -5,14 +5,12 @@ import subprocess
 import sys
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine.errors import JobError
+from engine.vocabulary import Ids
 
 
-def communities(
-    count: int, edges: NDArray[np.int64], resolution: float, seed: int
-) -> NDArray[np.int64]:
+def communities(count: int, edges: Ids, resolution: float, seed: int) -> Ids:
     """A label for each of `count` points, given `edges` [edges, 2]."""
     child = subprocess.run(
         # -P keeps the current folder off the path: it may hold someone else's `engine`.

@@ -102,10 +102,10 @@ def _rotary(
     stock: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, **options: Any
 ) -> Any:
     is_usual = not options and cos.shape == (1, *query.shape[2:]) and cos.dtype == query.dtype
-    if is_usual and query.stride(3) == key.stride(3) == 1 and (kernels := triton_for(query, key)):
-        return kernels.rotary(query, key, cos.contiguous(), sin.contiguous())
     if not is_usual:
         return stock(query, key, cos, sin, **options)
+    if query.stride(3) == key.stride(3) == 1 and (kernels := triton_for(query, key)):
+        return kernels.rotary(query, key, cos.contiguous(), sin.contiguous())
     half = query.shape[3] // 2
     signed = torch.cat([-sin[..., :half], sin[..., half:]], -1)
     # Turned with the heads last, as the projections lie in memory.
