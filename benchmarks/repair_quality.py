@@ -16,7 +16,8 @@ from tests.reference import Reference
 
 WINDOWS, WINDOW = 48, 128
 OCCURRENCES, LEAD_IN = 300, 24
-FEWEST_FOR_ONE_TOKEN = 10
+FEWEST_FOR_ONE_TOKEN, ONE_TOKEN_LIMIT = 10, 0.15
+FIRST_LOOK, SUSPECT, CLOSE_LOOK = 16, 0.06, 128  # occurrences; a mean that calls for more of them
 PROBE_TOKENS = 64
 EXAMPLES = (" harbour wall", "Lumen", "ingly so", " 42nd", " otters", "x86", " by then", "Okapi")
 PATTERN = "Item {{{0}}} equals {{{0}}};\n"
@@ -34,24 +35,36 @@ def losses(reference, sequences, last):
 
 def report_harm(original, saved, patched, file):
     ids, rng = original.tokenizer.encode(file.read_text("utf-8")), random.Random(0)
+
+    def rises(places, most):
+        """Of the loss on the token after each of at most that many places."""
+        stretches = [ids[n - LEAD_IN : n + 2] for n in rng.sample(places, min(most, len(places)))]
+        return (losses(saved, stretches, 1) - losses(original, stretches, 1))[:, 0]
+
     windows = [ids[n : n + WINDOW] for n in rng.sample(range(len(ids) - WINDOW), WINDOWS)]
     before, after = (losses(model, windows, WINDOW - 1).sum() for model in (original, saved))
+    print(f"{file.name}: loss {after / before - 1:+.3%}", flush=True)
     places = [n for n in range(LEAD_IN, len(ids) - 1) if ids[n] in patched]
-    places = rng.sample(places, min(OCCURRENCES, len(places)))
-    print(f"{file.name}: loss {after / before - 1:+.3%}, {len(places)} occurrences", end="")
     if places:
-        stretches = [ids[n - LEAD_IN : n + 2] for n in places]
-        rises = (losses(saved, stretches, 1) - losses(original, stretches, 1))[:, 0].tolist()
-        by_token = defaultdict(list)
-        for place, rise in zip(places, rises, strict=True):
-            by_token[original.decode([ids[place]])].append(rise)
-        means = [
-            (sum(r) / len(r), t) for t, r in by_token.items() if len(r) >= FEWEST_FOR_ONE_TOKEN
-        ]
-        print(
-            f", {sum(rises) / len(rises):+.3f} nats after; worst {max(means, default=None)}", end=""
-        )
-    print(flush=True)
+        print(f"  after a patched token: {described(rises(places, OCCURRENCES))}", flush=True)
+
+    by_token, found = defaultdict(list), {}
+    for place in places:
+        by_token[ids[place]].append(place)
+    for token, own in by_token.items():
+        if len(own) >= FEWEST_FOR_ONE_TOKEN:
+            found[token] = rises(own, FIRST_LOOK)
+            if len(own) > FIRST_LOOK and found[token].mean() > SUSPECT:
+                found[token] = rises(own, CLOSE_LOOK)
+    worst = sorted(found, key=lambda token: -found[token].mean())
+    over = sum(bool(found[token].mean() > ONE_TOKEN_LIMIT) for token in worst)
+    print(f"  {over} of {len(worst)} tokens over {ONE_TOKEN_LIMIT}")
+    for token in worst[: over + 2]:
+        print(f"    {original.decode([token])!r}: {described(found[token])}", flush=True)
+
+
+def described(rises):
+    return f"{rises.mean():+.3f} ± {rises.std() / len(rises) ** 0.5:.3f} nats, of {len(rises)}"
 
 
 def report_probe(saved, patched):

@@ -134,6 +134,13 @@ class FixSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     tokens: TokenGroup = Field(default="glitch", description="Which tokens to repair.")
     ids: Ranges = Field(default=None, description="Only those among these ids. Default: all.")
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seed of the samples.")
+    sway_limit: float = Field(
+        default=0.3,
+        gt=0,
+        le=10,
+        description="embedding: the nats by which the tokens that may follow a patched one can "
+        "move. More repairs more tokens, and harms some of them.",
+    )
     variant: Literal["paper", "authors"] = Field(
         default="paper", description="activation, rule: as printed, or as in the authors' code."
     )

@@ -1,20 +1,23 @@
 """The embedding repair: a new input row for each token. Text without them is untouched."""
 
-import math
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.detect.prompts import compile_probe, encode_tail
+from engine.model.kernels.onednn import keep_rounded_copies
 from engine.probe import Probe
-from engine.repair.contexts import AFTER, Anchors, Contexts
+from engine.repair.anchors import Anchors
+from engine.repair.contexts import AFTER, Contexts
 from engine.repair.embedding_patch import EmbeddingPatch, embedding_scale
-from engine.repair.method import CHECK_CONTEXTS, TOKEN_COST_LIMIT, Method, harm_reason
+from engine.repair.hold import Hold
+from engine.repair.method import CHECK_CONTEXTS, Method, harm_reason
 from engine.repair.patch import Patch
 from engine.repair.spelling import Speller
 from engine.repair.syllabus import fit_courses
-from engine.repair.training import Answers, Hold, Recipe, Training
+from engine.repair.training import Answers, Recipe, Training
 from engine.repair.treatment import Attempt, Result, held_attempt, treat, untrained_attempts
 from engine.runs.fixes import Repair
 from engine.steps import Steps
@@ -22,18 +25,17 @@ from engine.vocabulary import Floats
 from profiles.lessons import load_lessons
 
 HOLD_CONTEXTS = 3 * CHECK_CONTEXTS
-AIM = 0.065  # KL right after a rare token, in nats, that training steers for
-RARE = 5e-6  # a frequency
-RETREATS = (1, 0.7, 0.45)  # shares of the learned change to try, until one does no harm
-SWAY_LIMIT = 0.15  # in nats
+HOLD_WEIGHT = 10.0  # of the square sway against a lesson's loss
+FREQUENT = 1e-4  # above this frequency, that weight grows with its root
+RETREATS = (1, 0.87, 0.75, 0.6)  # shares of the learned change to try, until one does no harm
 LONGEST_BARE = 3
 CHECKS_TO_PASS = 0.8
-SECOND_AIM = 1.4  # times the first
 
 
 class EmbeddingMethod(Method):
     def prepare(self, tokens: list[int]) -> Steps[None]:
         workshop, words = self.workshop, self.workshop.common_words
+        keep_rounded_copies(self.model.module, self.model.free_memory() // 4)
         self._library = yield from workshop.library(tokens)
         if (courses := workshop.resident.courses) is None:
             courses = yield from fit_courses(self.model, workshop.vocabulary.texts, words)
@@ -49,6 +51,7 @@ class EmbeddingMethod(Method):
         contexts = {token: self._contexts(token) for token in block}
         treatments = {token: treat(self._attempts(token, contexts[token])) for token in block}
         waiting = {token: next(treatment) for token, treatment in treatments.items()}
+        self._anchors: dict[tuple[bool, int], Anchors] = {}
         repairs: dict[int, Repair] = {}
         while waiting:
             for recipe in dict.fromkeys(attempt.recipe for attempt in waiting.values()):
@@ -59,22 +62,8 @@ class EmbeddingMethod(Method):
                         waiting[token] = treatments[token].send(result)
                     except StopIteration as end:
                         repairs[token] = end.value
+        self._anchors.clear()
         return [repairs[token] for token in block]
-
-    def settle(self, repairs: list[Repair]) -> Steps[list[Repair]]:
-        """Punctuation is followed by a few idioms. A text that favours an unlikely one meets the
-        same change at every occurrence, so there small changes do not average out."""
-        vocabulary, by_id = self.workshop.vocabulary, {repair.id: repair for repair in repairs}
-        for token, repair in by_id.items():
-            is_exempt = vocabulary.texts[token][-1:].isalpha() or vocabulary.looks_untrained[token]
-            if repair.row is not None and repair.share > RARE and not is_exempt:
-                unseen = self._contexts(token).part(for_check=True)
-                anchors = yield from Anchors.of(self.model, self.workshop.text_head, unseen, 1)
-                sway = anchors.sway(self._as_read(repair.row))
-                if not sway <= SWAY_LIMIT:
-                    reason = f"harm: the likely tokens after it move by {sway:.2f} nats"
-                    by_id[token] = repair.left_alone(reason)
-        return (yield from super().settle(list(by_id.values())))
 
     def _contexts(self, token: int) -> Contexts:
         is_trained = not self.workshop.vocabulary.looks_untrained[token]
@@ -94,7 +83,7 @@ class EmbeddingMethod(Method):
     ) -> Steps[list[Result]]:
         rows = yield from self._learn(batch, recipe, contexts)
         answers = {token: attempt.answer for token, attempt in batch.items()}
-        repairs = yield from self._check_harm(answers, rows, contexts, recipe.is_held)
+        repairs, sways = yield from self._check_harm(answers, rows, contexts, recipe.is_held)
         patch, shares = self.patch([repair for repair in repairs if not repair.reason]), []
         for probes in self._checks:
             shares.append((yield from self._check_help(patch, probes)))
@@ -104,26 +93,39 @@ class EmbeddingMethod(Method):
             if not repair.reason and max(passed) < CHECKS_TO_PASS:
                 reason = f"no harmless patch helps: it passed {max(passed):.0%} of the checks"
                 repair = repair.left_alone(reason)
-            results.append(Result(repair, row, passed))
+            room = self.settings.sway_limit / max(sways[repair.id], 1e-6)
+            results.append(Result(repair, row, passed, room))
         return results
 
     def _learn(
         self, batch: dict[int, Attempt], recipe: Recipe, contexts: dict[int, Contexts]
     ) -> Steps[Tensor]:
-        hold = None
+        hold, tokens = None, list(batch)
         if recipe.is_held:
-            held = Contexts.pool([contexts[t].part(for_check=False) for t in batch], HOLD_CONTEXTS)
-            aims = [
-                _aim(self._library.share(t)) * (1 if a.start is None else SECOND_AIM)
-                for t, a in batch.items()
-            ]
-            anchors = yield from Anchors.of(self.model, self.workshop.text_head, held, positions=1)
-            written = self._library.written
-            whitening = torch.from_numpy(written["whitening"]) if written else None
-            hold = Hold(anchors, HOLD_CONTEXTS, torch.tensor(aims), whitening)
+            held = {token: contexts[token].part(for_check=False) for token in tokens}
+            anchors = yield from self._anchored(held, True, HOLD_CONTEXTS, positions=1)
+            originals, written = self._rows(tokens), self._library.written
+            shares = originals.new_tensor([self._library.share(token) for token in tokens])
+            weights = HOLD_WEIGHT * (shares / FREQUENT).clamp(min=1).sqrt()
+            whitening = written["whitening"] if written else np.eye(originals.shape[1])
+            freedoms = originals.new_tensor([attempt.freedom for attempt in batch.values()])
+            hold = Hold(
+                anchors, tokens, originals, weights, freedoms, originals.new_tensor(whitening)
+            )
         start = torch.stack([self._start(attempt) for attempt in batch.values()])
         options = {t: self._answers(t) if recipe.is_held else [a.answer] for t, a in batch.items()}
         return (yield from self._training.learn(options, start, recipe, hold))
+
+    def _anchored(
+        self, contexts: dict[int, Contexts], is_held: bool, each: int, positions: int
+    ) -> Steps[Anchors]:
+        """A second round finds its anchors ready."""
+        ready = self._anchors.get((is_held, each))
+        if ready is None or not contexts.keys() <= set(ready.tokens):
+            self._anchors[is_held, each] = yield from Anchors.of(
+                self.model, self.workshop.text_head, contexts, each, positions
+            )
+        return self._anchors[is_held, each]
 
     def _start(self, attempt: Attempt) -> Tensor:
         if attempt.start is None:
@@ -144,39 +146,39 @@ class EmbeddingMethod(Method):
         learned: Tensor,
         contexts: dict[int, Contexts],
         is_held: bool,
-    ) -> Steps[list[Repair]]:
+    ) -> Steps[tuple[list[Repair], dict[int, float]]]:
         """On contexts that training did not use. A trained token's predictions must stay as they
         were. An untrained one's were noise, so there the loss on the real text must not rise."""
         ids, scale = list(answers), embedding_scale(self.model)
         original = self._rows(ids)
         met = [token for token in ids if len(contexts[token])]
         if met:
-            unseen = [contexts[t].part(for_check=True) if is_held else contexts[t] for t in met]
-            kept_back = Contexts.pool(unseen, CHECK_CONTEXTS)
-            anchors = yield from Anchors.of(self.model, self.workshop.text_head, kept_back, AFTER)
+            unseen = {t: contexts[t].part(for_check=True) if is_held else contexts[t] for t in met}
+            anchors = yield from self._anchored(unseen, is_held, CHECK_CONTEXTS, AFTER)
         repairs: dict[int, Repair] = {}
+        sways: dict[int, float] = {}
         todo = ids
         for retreat in RETREATS if is_held else RETREATS[:1]:
             # Rounded as a saved model will hold them, so that what is checked is what is saved.
             rows = (original.lerp(learned, retreat) / scale).to(self.model.stored_dtype).float()
-            harms = dict.fromkeys(todo, (0.0, 0.0))
+            harms = dict.fromkeys(todo, (0.0, 0.0, 0.0))
             if checked := [token for token in todo if token in met]:
-                moved = yield from anchors.measure(
-                    [met.index(t) for t in checked],
-                    CHECK_CONTEXTS,
-                    rows[[ids.index(t) for t in checked]] * scale,
-                    is_held,
-                )
-                for token, nats in zip(checked, moved.tolist(), strict=True):
-                    harms[token] = nats[0], sum(nats)
-            for token, (next_token, total) in harms.items():
+                tried = rows[[ids.index(token) for token in checked]] * scale
+                harm = yield from anchors.measure(checked, tried)
+                nats = harm.divergence if is_held else harm.rise
+                found = torch.stack([nats[:, 0], nats.sum(1), harm.square_sway[:, 0].sqrt()], 1)
+                harms |= zip(checked, found.tolist(), strict=True)
+            for token, (next_token, total, sway) in harms.items():
                 spelling = answers[token] if answers[token] != [token] else []
                 row, share = rows[ids.index(token)].cpu().numpy(), self._library.share(token)
                 repair = Repair(token, None, spelling, share, next_token, total, row)
+                sways.setdefault(token, sway)
                 reason = harm_reason(repair)
+                if is_held and not reason and not sway <= self.settings.sway_limit:
+                    reason = f"harm: the tokens that may follow it move by {sway:.2f} nats"
                 repairs[token] = repair.left_alone(reason) if reason else repair
             todo = [token for token in todo if repairs[token].reason]
-        return list(repairs.values())
+        return list(repairs.values()), sways
 
     def _check_help(self, patch: Patch, probes: list[Probe]) -> Steps[dict[int, float]]:
         """Shares passed of prompts that training did not use, and that do not score the fix."""
@@ -207,9 +209,3 @@ class EmbeddingMethod(Method):
     @cached_property
     def _speller(self) -> Speller:
         return Speller(self.workshop.results, self.workshop.encode)
-
-
-def _aim(share: float) -> float:
-    """Frequent tokens make up most of what follows a patch in real text, so they may move least."""
-    share = max(share, RARE)
-    return min(AIM * math.sqrt(RARE / share), 0.3 * TOKEN_COST_LIMIT / share)

@@ -7,8 +7,9 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from engine.model.kernels.onednn import rounding
 from engine.model.loading import LanguageModel
-from engine.repair.contexts import Anchors
+from engine.repair.hold import Hold
 from engine.repair.patch import leading_rows
 from engine.repair.syllabus import Lesson, timetable
 from engine.steps import Steps
@@ -30,45 +31,32 @@ class Recipe:
     is_held: bool = False  # to the token's behaviour in its contexts
 
 
-@dataclass(frozen=True)
-class Hold:
-    """Keeps each token to the model's original predictions in its own contexts."""
-
-    anchors: Anchors  # each token's contexts, one token after another
-    each: int
-    aims: Tensor  # [tokens]: KL to steer for
-    whitening: Tensor | None
-
-
 MOMENTUM, AVERAGING = 0.7, 0.75
 TRIAL_LESSONS = 2
-CONTEXTS_PER_STEP = 4
-FIRST_WEIGHT = 10.0  # of the KL against the lesson's loss
-REAL_TEXT_WEIGHT = 0.1
+HARD_LESSON = 0.3  # a loss, above which a held row is pulled only by its root
 MAX_STRETCH = 30.0
 
 
 class _Adam:
     """With one step size for each row. `averaged` smooths out the last lessons' pull."""
 
-    def __init__(self, start: Tensor, memory: float, whitening: Tensor | None) -> None:
+    def __init__(self, start: Tensor, memory: float, hold: Hold | None) -> None:
         self.rows, self.averaged = start.clone(), start.clone()
         self._velocity, self._power = torch.zeros_like(start), start.new_zeros(len(start))
-        self._memory, self._steps = memory, 0
-        self._whitening = None if whitening is None else whitening.to(start.device)
+        self._memory, self._hold, self._steps = memory, hold, 0
 
     def step(self, active: Tensor, gradient: Tensor, rate: float) -> None:
         self._steps += 1
-        gradient = self._whiten(gradient.nan_to_num(0, 0, 0))
+        gradient, memory = gradient.nan_to_num(0, 0, 0), self._memory
         self._velocity[active] = self._velocity[active].lerp(gradient, 1 - MOMENTUM)
-        self._power[active] = self._power[active].lerp(gradient.square().sum(1), 1 - self._memory)
-        size = (self._power[active] / (1 - self._memory**self._steps)).sqrt().clamp(min=1e-12)
-        direction = self._velocity[active] / size[:, None] / (1 - MOMENTUM**self._steps)
-        self.rows[active] -= rate * self._whiten(direction)
+        rows, both = self.rows[active], torch.stack([gradient, self._velocity[active]], 1)
+        if self._hold:
+            both = self._hold.turn(active, both)
+            rows = self._hold.decayed(active, rows)
+        self._power[active] = self._power[active].lerp((gradient * both[:, 0]).sum(1), 1 - memory)
+        size = (self._power[active] / (1 - memory**self._steps)).clamp(min=1e-24).sqrt()
+        self.rows[active] = rows - rate * both[:, 1] / size[:, None] / (1 - MOMENTUM**self._steps)
         self.averaged[active] = self.averaged[active].lerp(self.rows[active], 1 - AVERAGING)
-
-    def _whiten(self, vectors: Tensor) -> Tensor:
-        return vectors if self._whitening is None else vectors @ self._whitening
 
 
 class Training:
@@ -86,14 +74,14 @@ class Training:
     ) -> Steps[Tensor]:
         """Rows [tokens, width] with which the model gives each token's answer. A token leaves the
         batch when it is done."""
-        adam = _Adam(start, recipe.memory, hold.whitening if hold else None)
+        adam = _Adam(start, recipe.memory, hold)
+        if hold:
+            yield from hold.survey(start)
         tasks = []
         for each in self._courses:
             tasks.append((yield from self._easiest(each, answers, start)))
         stretches = [self._stretch([answer[0] for _, answer in batch]) for batch in tasks]
-        streak, drift, weight = start.new_zeros(3, len(answers))
-        weight += FIRST_WEIGHT
-        aims = hold.aims.to(start.device) if hold else torch.ones_like(drift)
+        streak = start.new_zeros(len(answers))
         active = torch.arange(len(answers), device=start.device)
         lessons = islice(timetable(self._courses, recipe.requests), recipe.steps)
         for step, (course, lesson) in enumerate(lessons):
@@ -106,16 +94,15 @@ class Training:
                 if closing:
                     ends = losses[range(len(asked)), [len(answer) - 1 for _, answer in asked]]
                     loss, goal = loss - ends, loss - (1 - recipe.closing) * ends
+                if hold:  # no one lesson is worth much harm
+                    goal = 2 * (goal + HARD_LESSON).sqrt()
                 [gradient] = torch.autograd.grad(goal.sum(), rows)
-                if hold:
-                    moved, penalty = _harm(hold, chosen, rows, step)
-                    gradient = gradient + torch.autograd.grad(weight[active] @ penalty, rows)[0]
-                    drift[active] = drift[active].lerp(moved.detach(), 0.3)
-                    weight[active] *= (drift[active] / aims[active]).clamp(0.5, 2) ** 0.3
+            if hold:
+                gradient = gradient + hold.gradient(active, rows, step)
             adam.step(active, gradient, recipe.rate * self._norm * (1 - 0.7 * step / recipe.steps))
             streak[active] = (streak[active] + 1) * (loss.detach() < recipe.sure)
             if step + 1 >= recipe.least_steps:
-                active = active[((streak < recipe.streak) | (drift > 1.5 * aims))[active]]
+                active = active[streak[active] < recipe.streak]
             self._report((step + 1) / recipe.steps)
             yield
             if not len(active):
@@ -150,7 +137,7 @@ class Training:
             [i, *lesson.tail_ids, *answer[:-1]] for i, answer in zip(ids, padded, strict=True)
         ]
         targets = torch.tensor(padded, device=rows.device)
-        with leading_rows(self._model, rows):
+        with leading_rows(self._model, rows), rounding():
             logits = lesson.head.start(len(ids)).run(targets.new_tensor(prompts), length).float()
         leads = logits - logits.gather(-1, targets[..., None])  # of each rival over the answer
         losses = torch.cat([leads[:, :1] * stretch[:, None], leads[:, 1:]], 1).logsumexp(-1)
@@ -167,13 +154,3 @@ class Training:
         usual = distances.median(1, keepdim=True).values
         stretch = (0.5 * usual / distances.clamp(min=1e-9)).clamp(1, MAX_STRETCH)
         return stretch.to(self._model.device)
-
-
-def _harm(hold: Hold, chosen: list[int], rows: Tensor, step: int) -> tuple[Tensor, Tensor]:
-    """Each [chosen], in this step's contexts: the mean KL, and the penalty to descend."""
-    turns = range(step * CONTEXTS_PER_STEP, (step + 1) * CONTEXTS_PER_STEP)
-    picks = [token * hold.each + turn % hold.each for token in chosen for turn in turns]
-    moved, rise = hold.anchors.harm(picks, rows.repeat_interleave(CONTEXTS_PER_STEP, 0))
-    # Where a model predicts a text badly, the loss on it can rise by more than the KL.
-    penalty = moved + REAL_TEXT_WEIGHT * rise * hold.anchors.is_real[picks, None]
-    return moved.view(len(chosen), -1).mean(1), penalty.view(len(chosen), -1).mean(1)

@@ -1,6 +1,8 @@
 """Matrix products on a CPU, through oneDNN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,6 +14,9 @@ from transformers.pytorch_utils import Conv1D
 
 IS_USABLE = torch.backends.mkldnn.is_available() and "AVX" in get_cpu_capability()
 LEAST_CONVOLVED = 64  # positions, under which the call costs more than it saves
+PACKED_FOR = 128  # positions; a hint, and any number works
+
+_is_rounding = ContextVar("is_rounding", default=False)
 
 
 def forward_for(module: nn.Module, embeddings: set[int]) -> Callable[[Tensor], Tensor] | None:
@@ -27,12 +32,43 @@ def forward_for(module: nn.Module, embeddings: set[int]) -> Callable[[Tensor], T
     return partial(_onednn_linear, module)
 
 
+def keep_rounded_copies(model: Any, room: int) -> None:
+    """For `rounding`: each matrix in bfloat16, packed once for each direction. Only where the CPU
+    multiplies that itself, and the copies, as large as the weights, take at most `room` bytes."""
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) in (nn.Linear, Conv1D)
+        and _suits_onednn(layer.weight)
+        and not hasattr(layer, "rounded")
+    ]
+    if torch.cpu._is_avx512_bf16_supported() and sum(m.weight.nbytes for m in layers) <= room:
+        pack = torch.ops.mkldnn._reorder_linear_weight
+        for layer in layers:
+            weight = _matrix(layer).detach().bfloat16()
+            # Logits may all be near -100, where bfloat16 has steps of half a nat.
+            is_output = layer is model.get_output_embeddings()
+            forward = _matrix(layer) if is_output else pack(weight.contiguous(), PACKED_FOR)
+            layer.rounded = forward, pack(weight.T.contiguous(), PACKED_FOR)
+
+
+@contextmanager
+def rounding() -> Iterator[None]:
+    """For passes that need not be exact: their products use any rounded copies."""
+    token = _is_rounding.set(True)
+    try:
+        yield
+    finally:
+        _is_rounding.reset(token)
+
+
 def gated(mlp: Any, inputs: Tensor) -> Tensor | None:
     """Llama's hidden values, with the activation and the product done as each projection is
     stored. None where the kernel does not suit, or where a hook or a gradient needs the parts."""
     gate, up = mlp.gate_proj, mlp.up_proj
     if (
         inputs.requires_grad
+        or _is_rounding.get()
         or type(mlp.act_fn) not in (SiLUActivation, nn.SiLU)
         or any(type(part) is not nn.Linear or part._forward_hooks for part in (gate, up))
         or not _suits_onednn(up.weight)
@@ -48,10 +84,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """As torch's, for a weight that is not trained."""
     if not _suits_onednn(weight):
         return nn.functional.linear(inputs, weight, bias)
-    outputs: Tensor = (_FrozenLinear.apply if inputs.requires_grad else _product)(
-        inputs, weight, bias
-    )
-    return outputs
+    return _frozen_linear(inputs, (weight, weight.T), bias)
 
 
 def by_head(inputs: Tensor, weights: Tensor) -> Tensor:
@@ -75,24 +108,44 @@ def _suits_onednn(weight: Tensor) -> bool:
     return IS_USABLE and weight.is_cpu and weight.dtype == torch.float32
 
 
+def _matrix(module: Any) -> Tensor:
+    weight: Tensor = module.weight.T if isinstance(module, Conv1D) else module.weight
+    return weight
+
+
 def _onednn_linear(module: Any, inputs: Tensor) -> Tensor:
-    weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-    return linear(inputs, weight, module.bias)
+    if _is_rounding.get() and hasattr(module, "rounded"):
+        return _frozen_linear(inputs, module.rounded, module.bias)
+    return linear(inputs, _matrix(module), module.bias)
+
+
+def _frozen_linear(inputs: Tensor, weights: tuple[Tensor, Tensor], bias: Tensor | None) -> Tensor:
+    """`weights` are for the forward and the backward pass."""
+    if not inputs.requires_grad:
+        return _product(inputs, weights[0], bias)
+    outputs: Tensor = _FrozenLinear.apply(inputs, weights, bias)  # type: ignore[no-untyped-call]
+    return outputs
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return outputs
+    kernel: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise
+    if weight.dtype != torch.bfloat16:
+        return kernel(inputs, weight, bias, "none", [], "")
+    # The bias stays exact, since it may be far larger than the product.
+    outputs = kernel(inputs.bfloat16(), weight, None, "none", [], "").float()
+    return outputs if bias is None else outputs.add_(bias)
 
 
 class _FrozenLinear(torch.autograd.Function):
     """The kernel has no backward pass of its own. Weights are never trained here."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight = weight
+    def forward(
+        context: Any, inputs: Tensor, weights: tuple[Tensor, Tensor], bias: Tensor | None
+    ) -> Tensor:
+        weight, context.transposed = weights
         return _product(inputs, weight, bias).detach()  # no view, so that OLMo may clip it in place
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return _product(gradients[0], context.weight.T, None), None, None
+        return _product(gradients[0], context.transposed, None), None, None

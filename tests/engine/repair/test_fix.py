@@ -14,20 +14,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine.held import Held
-from engine.repair import embedding, treatment
+from engine.repair import treatment
 from engine.repair.contexts import Contexts
-from engine.repair.workshop import Workshop
-from engine.residence import model_of
-from engine.runs.fixes import Fix, Repair
 from engine.runs.folder import Run
-from engine.runs.results import Results
-from engine.settings import FixSettings, Settings
 from engine.texts import pieces, real_texts
-from engine.worker import Job
 from profiles.lessons import load_lessons
 from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, common_words, load_probe
-from tests.helpers import EMBEDDINGS, GPT2, change_weights, fail_at_write, finish, scan_into
+from tests.helpers import EMBEDDINGS, GPT2, change_weights, fail_at_write, scan_into
 from tests.reference import Reference
 
 # rawdownload, " TheNitrome", " externalToEVA", and a closing bracket that is common in code.
@@ -106,7 +99,7 @@ def test_a_common_token_is_never_patched_at_the_cost_of_ordinary_text(cli, gpt2_
     monkeypatch.setattr("engine.repair.writing.LENGTH", 16)
     monkeypatch.setattr("engine.repair.sensitivity.SAMPLES_PER_DIMENSION", 1)
     # With nothing to hold it, training repairs the token and ruins the code that follows it.
-    monkeypatch.setattr("engine.repair.training.FIRST_WEIGHT", 0)
+    monkeypatch.setattr("engine.repair.embedding.HOLD_WEIGHT", 0)
     monkeypatch.setattr(treatment, "HELD", replace(treatment.HELD, rate=5, steps=12))
     trial = cli.json("try", gpt2_run, "--id", COMMON)
     assert trial["left_alone"][str(COMMON)].startswith("harm")
@@ -234,20 +227,3 @@ def test_no_probe_is_trained_on_and_no_scored_text_is_held_to():
 def test_cutting_text_loses_none(text):
     assert "".join(pieces(text)) == text
     assert max(map(len, pieces(text))) <= 4000
-
-
-def test_punctuation_is_left_alone_if_the_likely_tokens_after_it_move(gpt2_run):
-    results, job = Results(Run(gpt2_run)), Job(Held())
-    model = finish(model_of(results.run, Settings(), job))
-    method = embedding.EmbeddingMethod(
-        Workshop(model, results, [], job), Fix(results.run, "test"), FixSettings()
-    )
-    method._library = finish(method.workshop.library(UNDERTRAINED))
-    rows = model.embeddings.cpu().numpy()
-    [word] = model.tokenizer.encode(" return")
-
-    def reason(token, row):
-        return finish(method.settle([Repair(token, share=1e-4, row=row)]))[0].reason
-
-    assert reason(COMMON, rows[COMMON]) is None and reason(word, rows[COMMON]) is None
-    assert "likely tokens after it move" in reason(COMMON, rows[word])

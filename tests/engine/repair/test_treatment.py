@@ -19,3 +19,12 @@ def test_a_partial_patch_is_trained_once_more_and_the_better_stays(shares, kept)
             attempt = treatment.send(Result(repair, rows[number], (share,)))
     assert number == len(shares) - 1
     assert end.value.value.row is (None if kept is None else rows[kept])
+
+
+@pytest.mark.parametrize(("room", "freedom"), [(0.01, 0.7), (1.25, 1.25), (50, 2)])
+def test_a_second_round_gets_the_freedom_that_the_first_left(room, freedom):
+    treatment = treat([held_attempt(7, False)])
+    assert next(treatment).freedom == 1
+    assert (
+        treatment.send(Result(Repair(7, "no help"), np.zeros(2), (0.5,), room)).freedom == freedom
+    )
