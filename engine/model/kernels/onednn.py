@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ LEAST_CONVOLVED = 64  # positions, under which the call costs more than it saves
 PACKED_FOR = 128  # positions; a hint, and any number works
 
 _is_rounding = ContextVar("is_rounding", default=False)
+# Not on the layers, since a packed tensor would stop a model from being copied.
+_rounded: WeakKeyDictionary[nn.Module, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
 
 def forward_for(module: nn.Module, embeddings: set[int]) -> Callable[[Tensor], Tensor] | None:
@@ -40,7 +43,7 @@ def keep_rounded_copies(model: Any, room: int) -> None:
         for layer in model.modules()
         if type(layer) in (nn.Linear, Conv1D)
         and _suits_onednn(layer.weight)
-        and not hasattr(layer, "rounded")
+        and layer not in _rounded
     ]
     if torch.cpu._is_avx512_bf16_supported() and sum(m.weight.nbytes for m in layers) <= room:
         pack = torch.ops.mkldnn._reorder_linear_weight
@@ -49,7 +52,7 @@ def keep_rounded_copies(model: Any, room: int) -> None:
             # Logits may all be near -100, where bfloat16 has steps of half a nat.
             is_output = layer is model.get_output_embeddings()
             forward = _matrix(layer) if is_output else pack(weight.contiguous(), PACKED_FOR)
-            layer.rounded = forward, pack(weight.T.contiguous(), PACKED_FOR)
+            _rounded[layer] = forward, pack(weight.T.contiguous(), PACKED_FOR)
 
 
 @contextmanager
@@ -114,8 +117,8 @@ def _matrix(module: Any) -> Tensor:
 
 
 def _onednn_linear(module: Any, inputs: Tensor) -> Tensor:
-    if _is_rounding.get() and hasattr(module, "rounded"):
-        return _frozen_linear(inputs, module.rounded, module.bias)
+    if _is_rounding.get() and module in _rounded:
+        return _frozen_linear(inputs, _rounded[module], module.bias)
     return linear(inputs, _matrix(module), module.bias)
 
 
