@@ -1,11 +1,12 @@
 """Real text for holding a repair to the model's behaviour, and other real text for scoring it.
 
 Every Python installation has both kinds: the standard library's source is the code, and the
-language reference that `help()` shows is the prose.
+language reference that `help()` shows is the prose. Libraries that we depend on add newer styles.
 """
 
 import sysconfig
 import zlib
+from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Literal
@@ -16,11 +17,13 @@ from profiles.reading import typed_path
 Purpose = Literal["hold", "score"]
 
 # From each module, so that many authors and subjects are in the mix.
-CODE_CHARACTERS = {"hold": 60_000, "score": 24_000}
+MODULE_CHARACTERS = 24_000
 PACKAGES = (
     *("asyncio", "collections", "concurrent", "ctypes", "email", "html", "http", "importlib"),
     *("json", "logging", "multiprocessing", "re", "tomllib", "unittest", "urllib", "xml", "xmlrpc"),
 )
+LIBRARIES = ("huggingface_hub", "numpy", "rich", "sklearn", "transformers")
+LIBRARY_MODULES, LIBRARY_CHARACTERS = 100, 8_000  # of each
 PIECE_CHARACTERS = 4_000
 MAX_KEEP_BYTES = 64 << 20
 
@@ -37,13 +40,28 @@ def real_texts(purpose: Purpose) -> dict[str, list[str]]:
     prose = "\n\n".join(p for p in paragraphs if len(p) > 150 and is_for_purpose(p))
     library = Path(sysconfig.get_path("stdlib"))
     modules = [module for module in sorted(library.glob("*.py")) if is_for_purpose(module.name)]
-    if purpose == "hold":  # a rare token's uses turn up only in much text
-        modules += sorted(module for name in PACKAGES for module in (library / name).rglob("*.py"))
-    code = (module.read_text("utf-8", "replace") for module in modules)
+    if purpose == "score":
+        return {"prose": pieces(prose), "code": _endings(modules, MODULE_CHARACTERS)}
+    # A rare token's uses turn up only in much text.
+    modules += sorted(module for name in PACKAGES for module in (library / name).rglob("*.py"))
+    newer = [module for name in LIBRARIES for module in _some_modules(name)]
     return {
         "prose": pieces(prose),
-        "code": [piece for text in code for piece in pieces(text[-CODE_CHARACTERS[purpose] :])],
+        "code": _endings(modules, MODULE_CHARACTERS),
+        "libraries": _endings(newer, LIBRARY_CHARACTERS),
     }
+
+
+def _some_modules(package: str) -> list[Path]:
+    spec = find_spec(package)
+    assert spec and spec.origin
+    modules = sorted(Path(spec.origin).parent.rglob("*.py"))
+    return modules[:: -(-len(modules) // LIBRARY_MODULES)]
+
+
+def _endings(modules: list[Path], characters: int) -> list[str]:
+    texts = (module.read_text("utf-8", "replace") for module in modules)
+    return [piece for text in texts for piece in pieces(text[-characters:])]
 
 
 def read_keep_files(paths: list[Path]) -> list[str]:

@@ -22,7 +22,8 @@ class Harm(NamedTuple):
 
     divergence: Tensor  # KL from the original
     rise: Tensor  # in the loss on the context's own next tokens
-    # The mean square of the next tokens' changes, weighted by the roots of their probabilities.
+    # The mean square of the next tokens' changes, weighted by the roots of their probabilities;
+    # at a real occurrence, plus the square of any rise in the loss on what really follows.
     # KL hardly sees an unlikely continuation, but some text favours it at every occurrence.
     square_sway: Tensor
 
@@ -68,7 +69,7 @@ class Anchors:
         return [first + turn % self.each for first in firsts for turn in turns]
 
     def sways(self, picks: list[int], rows: Tensor) -> Tensor:
-        """With `rows` for the tokens: [picks, positions, TOP], whose squares add up to
+        """With `rows` for the tokens: [picks, positions, TOP + 1], whose squares add up to
         `Harm.square_sway`."""
         return self._weighted(picks, self._changed(picks, rows))
 
@@ -92,13 +93,18 @@ class Anchors:
         old_rest, new_rest = ((1 - x.exp().sum(-1)).clamp(min=1e-6) for x in (old, new))
         return Harm(
             (old.exp() * (old - new)).sum(-1) + old_rest * (old_rest / new_rest).log(),
-            (self._real[picks] - logprobs.gather(-1, self._next[picks]))[..., 0],
+            self._rise(picks, logprobs)[..., 0],
             self._weighted(picks, logprobs).square().sum(-1),
         )
 
     def _weighted(self, picks: list[int], logprobs: Tensor) -> Tensor:
         old = self._top[picks]
-        return (old / 2).softmax(-1).sqrt() * (logprobs.gather(-1, self._top_ids[picks]) - old)
+        likely = (old / 2).softmax(-1).sqrt() * (logprobs.gather(-1, self._top_ids[picks]) - old)
+        real = self._rise(picks, logprobs).relu() * self._is_real[picks, None, None]
+        return torch.cat([likely, real], -1)
+
+    def _rise(self, picks: list[int], logprobs: Tensor) -> Tensor:
+        return self._real[picks] - logprobs.gather(-1, self._next[picks])
 
     def _changed(self, picks: list[int], rows: Tensor) -> Tensor:
         with leading_rows(self._model, rows):

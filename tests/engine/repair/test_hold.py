@@ -28,7 +28,7 @@ def model(copier):
 def test_harm_is_what_plain_transformers_shows(model, copier):
     ids = np.random.default_rng(0).integers(100, 290, (6, BEFORE + 1 + AFTER))
     ids[:, BEFORE] = TOKEN
-    contexts = {TOKEN: Contexts(ids, np.zeros(6, bool))}
+    contexts = {TOKEN: Contexts(ids, np.ones(6, bool))}
     held = finish(anchors.Anchors.of(model, model.forward.head(HEAD), contexts, 6, AFTER))
     row = model.embeddings[TOKEN].lerp(model.embeddings[OTHER], 0.3)
     harm = finish(held.measure([TOKEN], row[None]))
@@ -41,11 +41,9 @@ def test_harm_is_what_plain_transformers_shows(model, copier):
     change = stock(inputs_embeds=inputs).logits[:, -AFTER:].log_softmax(-1) - old
     top = old.topk(anchors.TOP)
     roots = top.values.exp().sqrt()
-    expected = anchors.Harm(
-        -(old.exp() * change).sum(-1),
-        -change.gather(-1, prompts[:, -AFTER:, None])[..., 0],
-        (roots * change.gather(-1, top.indices).square()).sum(-1) / roots.sum(-1),
-    )
+    rise = -change.gather(-1, prompts[:, -AFTER:, None])[..., 0]
+    likely = (roots * change.gather(-1, top.indices).square()).sum(-1) / roots.sum(-1)
+    expected = anchors.Harm(-(old.exp() * change).sum(-1), rise, likely + rise.relu().square())
     assert expected.square_sway[:, 0].mean() > 0.01
     for ours, theirs in zip(harm, expected, strict=True):
         torch.testing.assert_close(ours[0], theirs.mean(0), atol=1e-3, rtol=0.05)
