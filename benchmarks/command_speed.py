@@ -70,7 +70,7 @@ def through_the_app(run, tokens):
     until("then its tokens", "shown", "4")
     until("then the console", "Original", "5")
     for name, token in zip(("first answer, with loading", "next answer"), tokens, strict=False):
-        time.sleep(2)  # until the field has the focus, or the last answer has ended
+        time.sleep(2)  # until the last answer has ended
         until(name, "FAIL", f"#{token}\r")
     app.process.kill()
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import ClassVar, Literal
 
 from textual import events, on, work
-from textual.app import App, ComposeResult, SystemCommand
+from textual.app import ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalGroup
 from textual.screen import Screen
@@ -17,6 +17,7 @@ from engine.runs import catalog
 from engine.runs.folder import Run
 from gp_tui.dialogs import NO_RUN, Dialog, Page, error_dialog
 from gp_tui.help import help_lines
+from gp_tui.key_order import OrderlyApp
 from gp_tui.panes.classifier import ClassifierPane
 from gp_tui.panes.console import ConsolePane
 from gp_tui.panes.data import DataPane
@@ -54,7 +55,7 @@ COMMANDS = {
 Parting = Literal["stop", "detach", "carry on"]
 
 
-class GlitchProberApp(App[Parting]):
+class GlitchProberApp(OrderlyApp[Parting]):
     TITLE = "GlitchProber"
     AUTO_FOCUS = "#scan, Button, .page"
     CSS_PATH = "app.tcss"

@@ -26,7 +26,11 @@ class Screen:
     """The app as a user sees it."""
 
     def __init__(self, app, pilot):
-        self.app, self.pilot, self.press = app, pilot, pilot.press
+        self.app, self.pilot = app, pilot
+
+    async def press(self, *keys):
+        await self.pilot.press(*keys)
+        await self.app.typed_ahead.join()
 
     def text(self):
         strips = self.app.screen._compositor.render_strips()

@@ -57,6 +57,14 @@ def test_quitting_can_leave_the_scan_running(cli, copier, terminal):
     wait_until(lambda: [run["state"] for run in cli.json("runs")] == ["finished"])
 
 
+def test_keys_that_arrive_together_act_in_order(finished_run, terminal):
+    app = terminal(finished_run)
+    app.shows("undertrained")
+    app.type("5quip\x15 peoq\x7fple\r")  # Ctrl+U and Backspace; q alone would quit
+    app.shows('" people"')
+    assert app.process.poll() is None
+
+
 def test_no_escape_sequence_of_a_token_reaches_the_terminal(finished_run, terminal):
     app = terminal(finished_run)
     app.shows(r'"\x1b[2J"')
