@@ -15,9 +15,9 @@ from engine.runs.catalog import find_run
 from tests.reference import Reference
 
 WINDOWS, WINDOW = 48, 128
-OCCURRENCES, LEAD_IN = 300, 24
+OCCURRENCES, LEAD_IN = 300, 64
 FEWEST_FOR_ONE_TOKEN, ONE_TOKEN_LIMIT = 10, 0.15
-FIRST_LOOK, SUSPECT, CLOSE_LOOK = 16, 0.06, 128  # occurrences; a mean that calls for more of them
+FIRST_LOOK, SUSPECT, CLOSE_LOOK = 12, 0.06, 64  # occurrences; a mean that calls for more of them
 PROBE_TOKENS = 64
 EXAMPLES = (" harbour wall", "Lumen", "ingly so", " 42nd", " otters", "x86", " by then", "Okapi")
 PATTERN = "Item {{{0}}} equals {{{0}}};\n"

@@ -1,7 +1,9 @@
 """How far a changed row moves the model's predictions in its token's contexts."""
 
+from contextlib import nullcontext
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from engine.repair.contexts import BEFORE, Contexts
 from engine.repair.patch import leading_rows
 from engine.steps import Steps
 
+GROUP = 4  # contexts of a token that share a head, and a training step
 PART = 144  # contexts whose logits are held at once
 TOP = 256  # the original model's predictions are kept for this many tokens, and the rest as one
 
@@ -33,27 +36,32 @@ class Anchors:
     original predictions are kept."""
 
     def __init__(
-        self, model: LanguageModel, rows: Rows, tokens: list[int], ids: Tensor, is_real: Tensor
+        self, model: LanguageModel, tokens: list[int], ids: Tensor, is_real: Tensor
     ) -> None:
         self.tokens, self.each = tokens, len(ids) // len(tokens)
-        self._model, self._rows, self._is_real = model, rows, is_real
+        self._model, self._is_real = model, is_real
         self._ids, self._next = ids[:, :-1], ids[:, 1:, None]
         self._top = self._top_ids = self._real = torch.empty(0)
+        self._batches: list[tuple[Rows, dict[int, int]]] = []  # with each context's row in it
 
     @classmethod
     def of(
         cls,
         model: LanguageModel,
-        head: Head,
+        heads: list[Head],
         contexts: dict[int, Contexts],
         each: int,
         positions: int,
     ) -> Steps[Self]:
+        """A token's contexts go behind the `heads` in turn, a group at a time."""
         pool = Contexts.pool(list(contexts.values()), each)
         ids, is_real = (torch.from_numpy(x).to(model.device) for x in (pool.ids, pool.is_real))
-        rows = yield from _started(model, head, ids[:, :BEFORE])
-        rest, parts = ids[:, BEFORE : BEFORE + positions + 1], []
-        anchors = cls(model, rows, list(contexts), rest, is_real)
+        anchors = cls(model, list(contexts), ids[:, BEFORE : BEFORE + positions + 1], is_real)
+        for number, head in enumerate(heads):
+            own = [n for n in range(len(ids)) if n % each // GROUP % len(heads) == number]
+            rows = yield from _started(model, head, ids[own, :BEFORE])
+            anchors._batches.append((rows, {pick: row for row, pick in enumerate(own)}))
+        parts = []
         for part in torch.arange(len(ids)).split(PART):
             yield
             with torch.no_grad():
@@ -71,7 +79,7 @@ class Anchors:
     def sways(self, picks: list[int], rows: Tensor) -> Tensor:
         """With `rows` for the tokens: [picks, positions, TOP + 1], whose squares add up to
         `Harm.square_sway`."""
-        return self._weighted(picks, self._changed(picks, rows))
+        return self._weighted(picks, self._logprobs(picks, rows))
 
     def measure(self, tokens: list[int], rows: Tensor) -> Steps[Harm]:
         """Means over each token's contexts. Where its real occurrences alone give a higher one,
@@ -88,7 +96,7 @@ class Anchors:
 
     @torch.no_grad()
     def _harm(self, picks: list[int], rows: Tensor) -> Harm:
-        logprobs = self._changed(picks, rows)
+        logprobs = self._logprobs(picks, rows)
         old, new = self._top[picks], logprobs.gather(-1, self._top_ids[picks])
         old_rest, new_rest = ((1 - x.exp().sum(-1)).clamp(min=1e-6) for x in (old, new))
         return Harm(
@@ -106,13 +114,18 @@ class Anchors:
     def _rise(self, picks: list[int], logprobs: Tensor) -> Tensor:
         return self._real[picks] - logprobs.gather(-1, self._next[picks])
 
-    def _changed(self, picks: list[int], rows: Tensor) -> Tensor:
-        with leading_rows(self._model, rows):
-            return self._logprobs(picks)
-
-    def _logprobs(self, picks: list[int]) -> Tensor:
-        logits = self._rows.fork(picks).run(self._ids[picks], self._ids.shape[1])
-        return logits.log_softmax(-1, dtype=torch.float32)
+    def _logprobs(self, picks: list[int], rows: Tensor | None = None) -> Tensor:
+        """With `rows` for the tokens, or else the original ones."""
+        order: list[int] = []
+        logits = []
+        for batch, row_of in self._batches:
+            if places := [place for place, pick in enumerate(picks) if pick in row_of]:
+                own, order = [picks[place] for place in places], order + places
+                with nullcontext() if rows is None else leading_rows(self._model, rows[places]):
+                    forked = batch.fork([row_of[pick] for pick in own])
+                    logits.append(forked.run(self._ids[own], self._ids.shape[1]))
+        whole = logits[0] if len(logits) == 1 else torch.cat(logits)[np.argsort(order)]
+        return whole.log_softmax(-1, dtype=torch.float32)
 
 
 def _started(model: LanguageModel, head: Head, ids: Tensor) -> Steps[Rows]:

@@ -1,7 +1,7 @@
 """Contexts in which a token occurs, or could."""
 
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, cycle
 
 import numpy as np
 
@@ -69,6 +69,14 @@ class Library:
         # A short file of the user's would make any token in it look frequent.
         shares = [len(text.places(token)) / max(len(text.ids), 20_000) for text in self.real]
         return max([*shares, float(self.written["share"][token]) if self.written else 0])
+
+    def preambles(self, lengths: tuple[int, ...]) -> list[list[int]]:
+        """Stretches of those lengths, from each text in turn."""
+        random, texts = np.random.default_rng(lengths), cycle(t for t in self.real if len(t.ids))
+        return [
+            text.around(random.integers(len(text.ids), size=1), 0, length - 1)[0].tolist()
+            for length, text in zip(lengths, texts, strict=False)
+        ]
 
     def contexts(self, token: int, count: int, invent: bool) -> Contexts:
         """At most that many. Real occurrences from each text in turn; with `invent`, also

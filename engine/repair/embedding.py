@@ -1,6 +1,7 @@
 """The embedding repair: a new input row for each token. Text without them is untouched."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,7 +25,17 @@ from engine.steps import Steps
 from engine.vocabulary import Floats
 from profiles.lessons import load_lessons
 
-HOLD_CONTEXTS = 3 * CHECK_CONTEXTS
+
+class _Layout(NamedTuple):
+    contexts: int  # of each token
+    positions: int  # that are read, from the token on
+    # Lengths of other text before the contexts. A row that met only one length, or one such text,
+    # would learn to behave there and nowhere else.
+    preambles: tuple[int, ...]
+
+
+HOLD = _Layout(3 * CHECK_CONTEXTS, 1, (48, 0, 96))
+CHECK = _Layout(CHECK_CONTEXTS, AFTER, (112, 64, 16))
 HOLD_WEIGHT = 10.0  # of the square sway against a lesson's loss
 FREQUENT = 1e-4  # above this frequency, that weight grows with its root
 RETREATS = (1, 0.87, 0.75, 0.6)  # shares of the learned change to try, until one does no harm
@@ -51,7 +62,7 @@ class EmbeddingMethod(Method):
         contexts = {token: self._contexts(token) for token in block}
         treatments = {token: treat(self._attempts(token, contexts[token])) for token in block}
         waiting = {token: next(treatment) for token, treatment in treatments.items()}
-        self._anchors: dict[tuple[bool, int], Anchors] = {}
+        self._anchors: dict[tuple[bool, _Layout], Anchors] = {}
         repairs: dict[int, Repair] = {}
         while waiting:
             for recipe in dict.fromkeys(attempt.recipe for attempt in waiting.values()):
@@ -67,7 +78,7 @@ class EmbeddingMethod(Method):
 
     def _contexts(self, token: int) -> Contexts:
         is_trained = not self.workshop.vocabulary.looks_untrained[token]
-        return self._library.contexts(token, HOLD_CONTEXTS + CHECK_CONTEXTS, is_trained)
+        return self._library.contexts(token, HOLD.contexts + CHECK.contexts, is_trained)
 
     def _attempts(self, token: int, contexts: Contexts) -> list[Attempt]:
         vocabulary, attempts = self.workshop.vocabulary, []
@@ -103,7 +114,7 @@ class EmbeddingMethod(Method):
         hold, tokens = None, list(batch)
         if recipe.is_held:
             held = {token: contexts[token].part(for_check=False) for token in tokens}
-            anchors = yield from self._anchored(held, True, HOLD_CONTEXTS, positions=1)
+            anchors = yield from self._anchored(held, True, HOLD)
             originals, written = self._rows(tokens), self._library.written
             shares = originals.new_tensor([self._library.share(token) for token in tokens])
             weights = HOLD_WEIGHT * (shares / FREQUENT).clamp(min=1).sqrt()
@@ -117,15 +128,17 @@ class EmbeddingMethod(Method):
         return (yield from self._training.learn(options, start, recipe, hold))
 
     def _anchored(
-        self, contexts: dict[int, Contexts], is_held: bool, each: int, positions: int
+        self, contexts: dict[int, Contexts], is_held: bool, layout: _Layout
     ) -> Steps[Anchors]:
         """A second round finds its anchors ready."""
-        ready = self._anchors.get((is_held, each))
+        ready = self._anchors.get((is_held, layout))
         if ready is None or not contexts.keys() <= set(ready.tokens):
-            self._anchors[is_held, each] = yield from Anchors.of(
-                self.model, self.workshop.text_head, contexts, each, positions
+            start, preambles = self.workshop.text_start, self._library.preambles(layout.preambles)
+            heads = [self.model.forward.head(start + preamble) for preamble in preambles]
+            self._anchors[is_held, layout] = yield from Anchors.of(
+                self.model, heads, contexts, layout.contexts, layout.positions
             )
-        return self._anchors[is_held, each]
+        return self._anchors[is_held, layout]
 
     def _start(self, attempt: Attempt) -> Tensor:
         if attempt.start is None:
@@ -154,7 +167,7 @@ class EmbeddingMethod(Method):
         met = [token for token in ids if len(contexts[token])]
         if met:
             unseen = {t: contexts[t].part(for_check=True) if is_held else contexts[t] for t in met}
-            anchors = yield from self._anchored(unseen, is_held, CHECK_CONTEXTS, AFTER)
+            anchors = yield from self._anchored(unseen, is_held, CHECK)
         repairs: dict[int, Repair] = {}
         sways: dict[int, float] = {}
         todo = ids

@@ -5,10 +5,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from engine.model.kernels.onednn import rounding
-from engine.repair.anchors import PART, Anchors
+from engine.repair.anchors import GROUP, PART, Anchors
 from engine.steps import Steps
 
-CONTEXTS_PER_STEP = 4
 SURVEYS = 4  # random gradients of each context's predictions
 DECAY = 0.025  # the share of a row's change that each step takes back
 SLACK = 0.1  # a direction that was found sensitive once keeps about this share of a step
@@ -56,7 +55,7 @@ class Hold:
 
     def gradient(self, active: Tensor, rows: Tensor, step: int) -> Tensor:
         """Of the penalty on the `active` tokens' `rows`, in this step's contexts."""
-        turns = range(step * CONTEXTS_PER_STEP, (step + 1) * CONTEXTS_PER_STEP)
+        turns = range(step * GROUP, (step + 1) * GROUP)
         picks = self._anchors.picks([self._tokens[n] for n in active.tolist()], turns)
         copies = rows.detach().repeat_interleave(len(turns), 0).requires_grad_()
         with torch.enable_grad(), rounding():

@@ -16,7 +16,7 @@ from engine.repair.patch import leading_rows
 from tests.helpers import finish, load
 from tests.reference import Reference
 
-HEAD, TOKEN, OTHER = [5, 6], 300, 301
+HEADS, TOKEN, OTHER = [[5, 6], [105, 106, 107, 108, 109]], 300, 301
 
 
 @pytest.fixture
@@ -26,22 +26,27 @@ def model(copier):
 
 @torch.no_grad()
 def test_harm_is_what_plain_transformers_shows(model, copier):
-    ids = np.random.default_rng(0).integers(100, 290, (6, BEFORE + 1 + AFTER))
+    ids = np.random.default_rng(0).integers(100, 290, (12, BEFORE + 1 + AFTER))
     ids[:, BEFORE] = TOKEN
-    contexts = {TOKEN: Contexts(ids, np.ones(6, bool))}
-    held = finish(anchors.Anchors.of(model, model.forward.head(HEAD), contexts, 6, AFTER))
+    contexts = {TOKEN: Contexts(ids, np.ones(12, bool))}
+    heads = [model.forward.head(head) for head in HEADS]
+    held = finish(anchors.Anchors.of(model, heads, contexts, 12, AFTER))
     row = model.embeddings[TOKEN].lerp(model.embeddings[OTHER], 0.3)
     harm = finish(held.measure([TOKEN], row[None]))
 
     stock = Reference(copier.folder).model
-    prompts = torch.tensor([HEAD + context for context in ids.tolist()])
-    inputs = stock.get_input_embeddings()(prompts[:, :-1])
-    old = stock(inputs_embeds=inputs).logits[:, -AFTER:].log_softmax(-1)
-    inputs[:, -AFTER] = row
-    change = stock(inputs_embeds=inputs).logits[:, -AFTER:].log_softmax(-1) - old
+
+    def logprobs(number, row):
+        prompt = HEADS[number // anchors.GROUP % 2] + ids[number, :-1].tolist()
+        inputs = stock.get_input_embeddings()(torch.tensor([prompt]))
+        inputs[:, -AFTER] = row
+        return stock(inputs_embeds=inputs).logits[0, -AFTER:].log_softmax(-1)
+
+    old = torch.stack([logprobs(number, model.embeddings[TOKEN]) for number in range(12)])
+    change = torch.stack([logprobs(number, row) for number in range(12)]) - old
     top = old.topk(anchors.TOP)
     roots = top.values.exp().sqrt()
-    rise = -change.gather(-1, prompts[:, -AFTER:, None])[..., 0]
+    rise = -change.gather(-1, torch.from_numpy(ids[:, -AFTER:, None]))[..., 0]
     likely = (roots * change.gather(-1, top.indices).square()).sum(-1) / roots.sum(-1)
     expected = anchors.Harm(-(old.exp() * change).sum(-1), rise, likely + rise.relu().square())
     assert expected.square_sway[:, 0].mean() > 0.01
@@ -69,7 +74,7 @@ def test_a_step_is_the_gradient_under_the_inverse_of_all_named_directions(seed, 
 
 @pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="no bfloat16 on this CPU")
 def test_rounded_copies_serve_only_passes_that_ask_and_give_a_close_gradient(model):
-    head = model.forward.head(HEAD)
+    head = model.forward.head(HEADS[0])
 
     def slope():
         rows = model.embeddings[100:108].clone().requires_grad_()
