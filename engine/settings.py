@@ -139,7 +139,7 @@ class FixSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         gt=0,
         le=10,
         description="embedding: the nats by which the tokens that may follow a patched one can "
-        "move. More repairs more tokens, and harms some of them.",
+        "move; half after punctuation. More repairs more tokens, and harms some of them.",
     )
     variant: Literal["paper", "authors"] = Field(
         default="paper", description="activation, rule: as printed, or as in the authors' code."

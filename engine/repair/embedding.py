@@ -104,7 +104,7 @@ class EmbeddingMethod(Method):
             if not repair.reason and max(passed) < CHECKS_TO_PASS:
                 reason = f"no harmless patch helps: it passed {max(passed):.0%} of the checks"
                 repair = repair.left_alone(reason)
-            room = self.settings.sway_limit / max(sways[repair.id], 1e-6)
+            room = self._sway_limit(repair.id) / max(sways[repair.id], 1e-6)
             results.append(Result(repair, row, passed, room))
         return results
 
@@ -187,11 +187,16 @@ class EmbeddingMethod(Method):
                 repair = Repair(token, None, spelling, share, next_token, total, row)
                 sways.setdefault(token, sway)
                 reason = harm_reason(repair)
-                if is_held and not reason and not sway <= self.settings.sway_limit:
+                if is_held and not reason and not sway <= self._sway_limit(token):
                     reason = f"harm: the tokens that may follow it move by {sway:.2f} nats"
                 repairs[token] = repair.left_alone(reason) if reason else repair
             todo = [token for token in todo if repairs[token].reason]
         return list(repairs.values()), sways
+
+    def _sway_limit(self, token: int) -> float:
+        """Each format follows punctuation with its own few idioms, which no contexts cover."""
+        is_word = self.workshop.vocabulary.texts[token][-1:].isalnum()
+        return self.settings.sway_limit * (1 if is_word else 0.5)
 
     def _check_help(self, patch: Patch, probes: list[Probe]) -> Steps[dict[int, float]]:
         """Shares passed of prompts that training did not use, and that do not score the fix."""
