@@ -1,38 +1,42 @@
 """Prints the quality figures of finished whole-vocabulary scans.
 
-    .venv/bin/pip install wordfreq
     .venv/bin/python -m benchmarks.scan_quality RUN...
 
-Common words are the tokens that spell, in any case and with or without a leading space, one of
-the 3,000 most frequent English words in wordfreq. The product's own control words play no part.
+A token is in use if it occurs three times or more in half a million tokens of English, or in as
+many of the Universal Declaration of Human Rights in its 400 languages. See real_text.py.
 """
 
-import string
 import sys
+from collections import Counter
 
 import numpy as np
-from wordfreq import top_n_list
+from transformers import AutoTokenizer
 
+from benchmarks import real_text
 from engine.runs.catalog import find_run
 from engine.runs.results import Results
 from engine.vocabulary import Verdict
 from gp_tui import phrases
 
+FEWEST_USES = 3
+
 
 def report(results):
-    words = {word for word in top_n_list("en", 3000) if word.isalpha()}
-    texts = [text.strip() for text in results.vocabulary.texts]
-    common = np.array([text.lower() in words for text in texts]) & results.tested
-    marks = np.array([0 < len(t) <= 2 and set(t) <= set(string.punctuation) for t in texts])
+    texts, broken = results.vocabulary.texts, results.broken
     glitch = results.verdicts == Verdict.glitch
-    undertrained = glitch & results.undertrained
     print(f"{results.manifest.model}: {phrases.tally(results.counts)}")
-    print(f"  glitch and undertrained: {undertrained.sum()}")
-    print(f"  common words that are glitch: {(glitch & common).sum()} of {common.sum():,}")
-    suspect = [texts[i] for i in np.flatnonzero(undertrained & (common | marks))]
-    print(f"  common words or punctuation that are undertrained: {suspect}")
+    print(f"  causes: {dict(Counter(map(results.cause, np.flatnonzero(broken).tolist())))}")
+    print(f"  glitch and undertrained: {(glitch & results.undertrained).sum()}")
+    print(f"  findings: {[(finding.kind, finding.severity) for finding in results.findings]}")
+    tokenizer = AutoTokenizer.from_pretrained(results.run.tokenizer_folder)
+    for name, passages in (("English", real_text.passages()), ("UDHR", real_text.declarations())):
+        stream = real_text.token_stream(tokenizer, passages)
+        in_use = (np.bincount(stream, minlength=len(texts)) >= FEWEST_USES) & results.tested
+        accused = [texts[token] for token in np.flatnonzero(in_use & broken)]
+        print(f"  broken, of {in_use.sum():,} in use in {name}: {len(accused)} {accused}")
     for name in results.scores:
-        print(f"  SVM, {name}: {phrases.quality(results.held_out(name))}")
+        if confusion := results.held_out(name):
+            print(f"  SVM, {name}: {phrases.quality(confusion)}")
 
 
 if __name__ == "__main__":

@@ -14,10 +14,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from engine.detect.prompts import compile_probe
 from engine.model.forward import Forward
 from engine.model.kernels import use_fast_kernels
 from engine.model.loading import LanguageModel
+from engine.model.prompts import compile_probe
 from engine.texts import real_texts
 from profiles.probe import common_words, load_probe
 

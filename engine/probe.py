@@ -14,6 +14,7 @@ class Probe(BaseModel, frozen=True):
     head_ids: list[int]
     tail_ids: list[int]
     eos_ids: list[int]
+    suppressed_ids: list[int] = []  # never chosen, since they would take over every reply
     max_new_tokens: int
     match: Match
     head_text: str

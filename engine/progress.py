@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from engine.diagnosis import Finding
 from engine.trial import Trial
 
 State = Literal["running", "interrupted", "failed", "finished"]
@@ -12,6 +13,7 @@ Stage = Literal[
     "find",
     "download",
     "load",
+    "checkup",
     "control",
     "suspects",
     "sample",
@@ -51,6 +53,7 @@ class Progress(BaseModel, frozen=True):
     memory: int = 0  # bytes in use on the device
     forward: str = ""
     notes: tuple[str, ...] = ()  # things to tell the user once, oldest first
+    findings: tuple[Finding, ...] = ()  # those made before the scan, which may stop it
     recent: tuple[Exchange, ...] = ()
     fix: str | None = None  # the name of the fix that the job makes
     trial: Trial | None = None  # the console's question, as far as it is answered

@@ -20,7 +20,7 @@ from profiles.reading import describe
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]  # of a file to check
 StrategyName = Literal["full", "paper", "exhaustive", "random", "hunter", "magikarp"]
 MethodName = Literal["embedding", "activation", "rule", "split", "finetune"]
-TokenGroup = Literal["undertrained", "glitch", "failed"]
+TokenGroup = Literal["broken", "undertrained", "glitch", "failed"]
 DtypeName = Literal["float32", "bfloat16", "float16"]
 FeatureKind = Literal["attention", "gate", "data"]
 KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "MLP data"}
@@ -131,7 +131,7 @@ class FixSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         description="embedding learns new input rows; split stops the tokenizer from producing "
         "the tokens; activation is the paper's repair, and rule and finetune its baselines.",
     )
-    tokens: TokenGroup = Field(default="glitch", description="Which tokens to repair.")
+    tokens: TokenGroup = Field(default="broken", description="Which tokens to repair.")
     ids: Ranges = Field(default=None, description="Only those among these ids. Default: all.")
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seed of the samples.")
     sway_limit: float = Field(

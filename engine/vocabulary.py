@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,14 @@ from numpy.typing import NDArray
 Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
+
+Role = Literal["start", "stop", "pad", "template"]
+ROLE_NAMES: dict[Role, str] = {
+    "start": "the start token",
+    "stop": "a stop token",
+    "pad": "the pad token",
+    "template": "a marker of the chat template",
+}
 
 
 class Verdict(IntEnum):
@@ -30,11 +39,22 @@ class Vocabulary:
     unreachable: Flags
     indicator: Floats  # how well trained the embedding looks; the median token has 1
     looks_untrained: Flags
-    template_ids: list[int]  # control tokens that the chat template writes
+    output_looks_untrained: Flags
+    roles: dict[int, list[Role]]  # of the control tokens in use, also those without a row
     beyond_matrix: list[int]  # tokenizer ids that have no embedding row
 
     def __len__(self) -> int:
         return len(self.texts)
+
+    @property
+    def template_ids(self) -> list[int]:
+        """Control tokens that the chat template writes."""
+        marked = (token for token, roles in self.roles.items() if "template" in roles)
+        return sorted(token for token in marked if token < len(self))
+
+    def role_of(self, token: int) -> str:
+        """In words. Empty for a token that has none."""
+        return " and ".join(ROLE_NAMES[role] for role in self.roles.get(token, ()))
 
     def testable(self) -> Flags:
         flags = np.ones(len(self), dtype=bool)

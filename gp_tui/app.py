@@ -28,7 +28,7 @@ from gp_tui.panes.repair import RepairPane
 from gp_tui.panes.study import StudyPane
 from gp_tui.panes.vocabulary import VocabularyPane
 from gp_tui.session import Request, Session
-from gp_tui.summary import findings
+from gp_tui.summary import finding_lines, headlines
 from gp_tui.view import View
 from gp_tui.widgets.status_line import StatusLine
 
@@ -153,7 +153,7 @@ class GlitchProberApp(OrderlyApp[Parting]):
             self._begin(partial(self.session.open, view.results.run))  # another process's fix
         if not view.is_running and (ended := self.session.take_ending()):
             if ended.error:
-                self.push_screen(error_dialog(ended.error))
+                self.push_screen(error_dialog(ended.error, finding_lines(ended.findings)))
             elif ended.fix and ended.state == "finished":
                 saved = " The model is saved." * ("save" in ended.stages)
                 self.notify(f"The scorecard is in pane 6.{saved}", title="Fix finished")
@@ -161,7 +161,7 @@ class GlitchProberApp(OrderlyApp[Parting]):
                 self.notify("The plots are in pane 7.", title="Study finished")
             elif view.results and ended.state == "finished" and ended.stages:  # it had work to do
                 news = "\n".join(
-                    [*findings(view.results), "Try a token in pane 5; fix all in pane 6."]
+                    [*headlines(view.results), "Try a token in pane 5; fix all in pane 6."]
                 )
                 self.notify(news, title="Scan finished", timeout=8, markup=False)
 

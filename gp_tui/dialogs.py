@@ -1,5 +1,6 @@
 """Dialogs: a question or an error, and a page of text."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from textual import on
@@ -42,8 +43,10 @@ class Dialog(ModalScreen[str]):
         self.dismiss(event.button.name)
 
 
-def error_dialog(message: str) -> Dialog:
-    return Dialog("Error", message, {"ok": "OK"}, classes="error")
+def error_dialog(message: str, details: Sequence[str] = ()) -> Dialog:
+    dialog = Dialog("Error", message, {"ok": "OK"}, classes="error")
+    dialog.message = "\n\n".join([dialog.message, *map(printable, details)])
+    return dialog
 
 
 class Page(ModalScreen[None]):

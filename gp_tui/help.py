@@ -2,6 +2,8 @@
 
 from textual.content import Content
 
+from gp_tui.phrases import CAUSE_MEANINGS, VERDICT_MEANINGS
+
 SECTIONS = {
     "Keys": {
         "1 to 8": "panes",
@@ -16,13 +18,8 @@ SECTIONS = {
         "Ctrl+P": "command palette, with themes",
         "q": "quit; a running job can go on in the background",
     },
-    "Verdicts": {
-        "normal": "the model repeats the token when the scan's probe asks",
-        "fragile": "fails that probe, but passes a confirmation probe",
-        "glitch": "fails that probe and every confirmation probe",
-        "untestable": "a control token, part of a character, blank, or padding",
-        "unchecked": "not tested yet, or left out by the strategy or --ids",
-    },
+    "Verdicts": VERDICT_MEANINGS,
+    "Causes of a broken token": {str(cause): text for cause, text in CAUSE_MEANINGS.items()},
     "Terms": {
         "probe": "one way of asking the model to repeat a token",
         "control check": "a probe is used only if it passes on common words",

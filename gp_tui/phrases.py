@@ -1,19 +1,23 @@
 """Wording that the commands and the app share."""
 
+import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from engine.diagnosis import Cause
 from engine.escapes import printable
 from engine.progress import Progress, Stage, gigabytes
 from engine.runs.manifest import Control, Manifest
 from engine.runs.metrics import Confusion
+from engine.runs.results import Results
 from engine.settings import EXECUTION_SETTINGS, as_options
 
 STAGE_NAMES: dict[Stage, str] = {
     "find": "Finding the model",
     "download": "Downloading",
     "load": "Loading",
+    "checkup": "Checking the model",
     "control": "Control check",
     "suspects": "Suspects",
     "sample": "Labeling sample",
@@ -29,6 +33,20 @@ STAGE_NAMES: dict[Stage, str] = {
     "repair": "Repairing",
     "score": "Scoring",
     "save": "Saving",
+}
+VERDICT_MEANINGS = {
+    "normal": "repeated correctly in the scan's probe",
+    "fragile": "fails the scan's probe, but is not shown to be broken",
+    "glitch": "fails the scan's probe, and is broken",
+    "untestable": "a control token, part of a character, blank, or padding",
+    "unchecked": "not tested yet, or left out by the strategy or --ids",
+}
+CAUSE_MEANINGS: dict[Cause, str] = {
+    "untrained": "the model neither reads nor writes it",
+    "unreadable": "the model can write it, but not read it",
+    "unspeakable": "the model reads it, but cannot write it",
+    "intrusive": "the model writes it where it does not belong",
+    "non-finite": "its row holds NaN or infinity",
 }
 FEATURE_SET_NAMES = {
     "extended": "extended",
@@ -76,6 +94,27 @@ def activity(progress: Progress) -> str:
 def hardware(progress: Progress) -> str:
     memory = f"{gigabytes(progress.memory)} in use" if progress.memory else ""
     return ", ".join(filter(None, [progress.device, memory]))
+
+
+def verdict_meanings(manifest: Manifest) -> dict[str, str]:
+    if manifest.checkup:
+        return VERDICT_MEANINGS
+    return VERDICT_MEANINGS | {"glitch": "fails every probe, though it may work in running text"}
+
+
+def own_probability(results: Results, token: int) -> str:
+    """Empty where none was measured."""
+    diagnosis = results.diagnoses.get(token)
+    places = {
+        printable(results.manifest.probe.name): results.probabilities[token],
+        "running text": diagnosis.text_probability if diagnosis else None,
+    }
+    shown = [
+        f"{f'{value:.1%}' if value >= 0.001 else f'{value:.0e}'} in {place}"
+        for place, value in places.items()
+        if value is not None and not math.isnan(value)
+    ]
+    return f"Probability of its own id: {', '.join(shown)}" if shown else ""
 
 
 def tally(counts: dict[str, int]) -> str:

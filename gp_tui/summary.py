@@ -1,37 +1,41 @@
 """What a run found, in words and as JSON."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 
-from engine.escapes import printable, quoted
+from engine.diagnosis import Finding
+from engine.escapes import printable
 from engine.runs.metrics import Confusion
 from engine.runs.results import Results
 from gp_tui import phrases
 
-WORST_SHOWN = 8
+OLD_FORMAT = (
+    "This run is of format 1, where `glitch` means only that every probe failed, and the model as "
+    "a whole was not checked. For causes and findings, scan with --fresh."
+)
 
 
-def findings(results: Results) -> list[str]:
-    """The lines that matter most, the worst news first."""
-    texts, undertrained = results.vocabulary.texts, results.undertrained
-    aside = phrases.caveat(results.manifest)
+def finding_lines(findings: Iterable[Finding]) -> list[str]:
     lines = []
-    if broken := results.broken_template_ids:
-        names = ", ".join(f"{quoted(texts[token])} (id {token})" for token in broken)
-        lines.append(f"The chat template uses control tokens that look untrained: {names}")
-    lines.append(f"{phrases.tally(results.counts)}{aside}")
-    if undertrained.any():
-        worst = results.worst_first()[: undertrained.sum()].tolist()
-        # Readable ones make the better examples.
-        shown = sorted(worst, key=lambda token: not texts[token].isprintable())[:WORST_SHOWN]
-        examples = " ".join(quoted(texts[token]) for token in shown)
-        lines.append(f"{len(worst):,} under-trained{aside}, such as {examples}")
+    for finding in findings:
+        lines.append(printable(f"{finding.severity} ({finding.kind}): {finding.message}"))
+        lines.append(printable(f"  {finding.advice}"))
+    return lines
+
+
+def headlines(results: Results) -> list[str]:
+    """The lines that matter most, the worst news first."""
+    tally = phrases.tally(results.counts) + phrases.caveat(results.manifest)
+    lines = [*finding_lines(results.findings), tally]
+    if not results.manifest.checkup:
+        lines.append(OLD_FORMAT)
     return lines
 
 
 def summary_lines(results: Results) -> list[str]:
     manifest = results.manifest
     lines = [
-        *findings(results),
+        *headlines(results),
         printable(
             f"{manifest.model}, probe {manifest.probe.name}, strategy "
             f"{manifest.settings.strategy}, {manifest.dtype}, {_forward(results)} path"
@@ -39,6 +43,7 @@ def summary_lines(results: Results) -> list[str]:
         printable(
             f"Control check, on common words: {', '.join(map(phrases.control, manifest.controls))}"
         ),
+        *_stop_check(results),
         *map(printable, manifest.notes),
     ]
     aside = phrases.caveat(results.manifest)
@@ -61,7 +66,9 @@ def summary_json(results: Results) -> dict[str, object]:
         "model": manifest.model,
         "state": results.state,
         "forward": _forward(results),
+        "findings": [finding.model_dump() for finding in results.findings],
         "counts": results.counts,
+        "causes": results.cause_counts,
         "undertrained": int(results.undertrained.sum()),
         "untrained_template_ids": results.broken_template_ids,
         "probe": manifest.probe.model_dump(),
@@ -77,6 +84,16 @@ def summary_json(results: Results) -> dict[str, object]:
         "no_classifier": results.training and results.training.obstacle,
         "notes": manifest.notes,
     }
+
+
+def _stop_check(results: Results) -> list[str]:
+    checkup = results.manifest.checkup
+    if not checkup or not checkup.answers:
+        return []
+    ended = sum(answer.end_id is not None for answer in checkup.answers)
+    if any(finding.kind == "never-stops" for finding in checkup.findings):
+        return [f"Stop check: {ended} of {len(checkup.answers)} answers ended."]
+    return ["Stop check: the model ends short answers."]
 
 
 def _forward(results: Results) -> str:

@@ -15,6 +15,7 @@ def _with_verdict(verdict: Verdict) -> Callable[[Results], Flags]:
 
 FILTERS: dict[str, Callable[[Results], Flags]] = {
     "all": lambda results: np.ones(len(results.verdicts), dtype=bool),
+    "broken": lambda results: results.broken,
     "failed": lambda results: results.failed,
     "undertrained": lambda results: results.undertrained,
     "glitch": _with_verdict(Verdict.glitch),

@@ -33,4 +33,6 @@ def _standing(trial: Trial, results: Results) -> str:
         Verdict.untestable: f"untestable ({results.vocabulary.reasons.get(token)}), and left alone",
         Verdict.unchecked: "not scanned" + ", but healthy here" * bool(trial.original.passed),
     }.get(verdict, verdict.name + ", under-trained" * int(results.undertrained[token]))
+    if cause := results.cause(token):
+        standing = f"broken ({cause})"
     return f"{quoted(trial.text)} (id {token}) is {standing}{'; patched' * bool(trial.patched)}."

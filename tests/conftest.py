@@ -1,9 +1,11 @@
+import gc
 import json
 import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from hypothesis import settings
@@ -35,6 +37,15 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("GLITCHPROBER_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True)
+def free_loaded_models():
+    """Loading freezes the collector, so a process that runs many commands keeps every model."""
+    yield
+    if psutil.Process().memory_info().rss > 5e9:
+        gc.unfreeze()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -72,6 +73,10 @@ def fail_at_write(monkeypatch, number):
         write(self, name, **arrays)
 
     monkeypatch.setattr(Run, "write", faulty)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def change_weights(folder, change):

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from engine.model.batching import choose_batching
+from engine.model.decoding import FirstStep
 from engine.model.forward import require_finite
 from engine.model.hook_points import HookPoints
 from engine.model.loading import LanguageModel
@@ -27,8 +28,8 @@ VIEWS = {"last": -1, "token": 0}
 
 CANDIDATES = 8  # first tokens that are looked at where the token itself is not the likeliest
 LEAST_LOGPROB = -12.0
-CACHED_LOGITS = 1 << 18  # that a CPU normalises without leaving its cache
 
+T = TypeVar("T")
 Sink = Callable[[str, str, Tensor], None]  # (view, hook name, values [rows, width])
 
 
@@ -42,8 +43,8 @@ class FeatureReader:
     def __init__(self, points: HookPoints, names: list[str], views: list[str], probe: Probe):
         self._points, self._names, self.views, self._probe = points, names, views, probe
 
-    def read(self, first_pass: Callable[[], Tensor], sink: Sink) -> Tensor:
-        """Makes the pass, hands each feature to `sink` as it appears, and returns the logits."""
+    def read(self, first_pass: Callable[[], T], sink: Sink) -> T:
+        """Makes the pass, and hands each feature to `sink` as it appears."""
         with self._points.hooks({name: partial(self._take, sink) for name in self._names}):
             return first_pass()
 
@@ -75,16 +76,13 @@ class FeatureReader:
             sink(view, hook.name, values)
 
 
-def first_step_logprobs(ids: list[int], logits: Tensor, texts: list[str]) -> Tensor:
+def first_step_logprobs(ids: list[int], step: FirstStep, texts: list[str]) -> Tensor:
     """[rows, 3]: log-probabilities of the likeliest first token that is the right answer, of the
     likeliest that spells only its beginning, and of the likeliest of all.
 
     The right answer has several spellings, since a match ignores case and surrounding space.
     """
-    size = len(logits) if logits.is_cuda else CACHED_LOGITS // logits.shape[1] + 1
-    tokens = torch.tensor(ids, device=logits.device)[:, None]
-    parts = zip(logits.split(size), tokens.split(size), strict=True)
-    own = torch.cat([part.log_softmax(-1).gather(1, token) for part, token in parts]).float()
+    logits, own = step.logits, step.own_logprobs[:, None]
     table = torch.cat([own, torch.full_like(own, LEAST_LOGPROB), own], dim=1).cpu()
     doubtful = (table[:, 0] < math.log(0.5)).nonzero()[:, 0].tolist()  # elsewhere it is the best
     best = logits[doubtful].log_softmax(-1)[:, : len(texts)].topk(min(CANDIDATES, len(texts)))

@@ -3,15 +3,17 @@
 import time
 from functools import partial
 
-from engine.detect.control import ControlCheck
+from engine.detect.control import ControlCheck, control_words
 from engine.detect.features import FeatureReader, available_features
-from engine.detect.prompts import compile_probe
 from engine.detect.scan import Crew, Scan
 from engine.detect.screening import Screening
 from engine.detect.strategies import STRATEGIES, block_size, chosen_ids, plan_blocks
+from engine.diagnose.checkup import Examination, warm_up
+from engine.diagnose.examiner import Examiner
 from engine.model.decoding import Decoder
 from engine.model.hook_points import HookPoints
 from engine.model.loading import LanguageModel
+from engine.model.prompts import compile_probe, encode_head
 from engine.model.source import Source
 from engine.model.tokens import read_vocabulary
 from engine.probe import Probe
@@ -22,36 +24,41 @@ from engine.settings import KIND_NAMES, Settings, expand_ranges
 from engine.steps import Steps, in_background
 from engine.worker import Job
 from profiles.model import default_key_layers
-from profiles.probe import ProbeSpec
+from profiles.probe import ProbeSpec, load_probe
 
 
 def begin_scan(
     run: Run, source: Source, settings: Settings, spec: ProbeSpec, crew: Crew, job: Job
 ) -> Steps[None]:
     model = yield from model_for(source, crew.execution(settings), job)
-    job.stage("control")
+    job.stage("checkup")
     yield
-    probe, layers = compile_probe(spec, model), _key_layers(model, settings)
+    layers = _key_layers(model, settings)
+    text_ids = encode_head(model, load_probe("copy").template)  # the longest built-in prompt
     reading = in_background(partial(read_vocabulary, model))  # while the device warms up
     try:
         points = HookPoints(model.module, layers)
-        model.forward.check(probe.head_ids, probe.longest)
+        warm_up(model, text_ids, job)
     finally:
         vocabulary = reading.result()  # within this step, so that nothing else uses the tokenizer
     ids = chosen_ids(settings, vocabulary)
     hook_points, notes = _choose_features(points, layers, settings)
+    examination = Examination(run.name, model, vocabulary, job)
+    yield from examination.check_model(scan_anyway=settings.skip_control)
 
-    make = partial(make_decoder, model, vocabulary.texts, settings, job)
-    check = ControlCheck(vocabulary, lambda s: make(compile_probe(s, model)), job)
+    def decoder_for(spec: ProbeSpec) -> Decoder:
+        suppressed = {"suppressed_ids": examination.hijackers}
+        probe = compile_probe(spec, model).model_copy(update=suppressed)
+        return make_decoder(model, vocabulary.texts, settings, job, probe)
+
+    check = ControlCheck(vocabulary, decoder_for, job)
     decoder = yield from check.main_probe(spec, required=not settings.skip_control)
-    confirmation = yield from check.confirmation_probes(spec)
-    if not confirmation:
-        notes.append("No confirmation probe fits this model, so failures stay fragile.")
-    if beyond := vocabulary.beyond_matrix:
-        notes.append(
-            f"The tokenizer has {len(beyond)} ids beyond the embedding matrix "
-            f"({beyond[0]} to {beyond[-1]}). The model cannot read them, so they are not run."
-        )
+    confirmation, examiner = [], None
+    if examination.can_judge:
+        confirmation = yield from check.confirmation_probes(spec)
+    if confirmation:
+        examiner = yield from examination.check_tokens(confirmation, control_words(vocabulary))
+    notes += examination.notes()
 
     size = settings.block_size or block_size(decoder.probe, model)
     manifest = Manifest(
@@ -64,6 +71,7 @@ def begin_scan(
         probe=decoder.probe,
         confirmation=[other.probe for other in confirmation],
         controls=check.controls,
+        checkup=examination.checkup,
         key_layers=layers,
         hook_points=hook_points if len(ids) else [],
         notes=notes,
@@ -75,7 +83,7 @@ def begin_scan(
     run.create(manifest, vocabulary)
     for note in notes:
         job.note(note)
-    yield from _scan(run, decoder, confirmation, points, job).steps(crew)
+    yield from _scan(run, decoder, confirmation, examiner, points, job).steps(crew)
 
 
 def continue_scan(run: Run, settings: Settings, crew: Crew, job: Job) -> Steps[None]:
@@ -90,11 +98,20 @@ def stored_scan(run: Run, settings: Settings, with_features: bool, job: Job) -> 
     make = partial(make_decoder, model, run.vocabulary.texts, settings, job)
     decoder, *confirmation = map(make, manifest.probes)
     points = HookPoints(model.module, manifest.key_layers) if with_features else None
-    return _scan(run, decoder, confirmation, points, job)
+    examiner = None
+    if manifest.checkup and confirmation:
+        words = control_words(run.vocabulary)
+        examiner = Examiner(run.vocabulary, confirmation, words, manifest.checkup)
+    return _scan(run, decoder, confirmation, examiner, points, job)
 
 
 def _scan(
-    run: Run, decoder: Decoder, confirmation: list[Decoder], points: HookPoints | None, job: Job
+    run: Run,
+    decoder: Decoder,
+    confirmation: list[Decoder],
+    examiner: Examiner | None,
+    points: HookPoints | None,
+    job: Job,
 ) -> Scan:
     manifest, screening = run.manifest, None
     job.update(forward=decoder.model.forward.path)
@@ -103,7 +120,7 @@ def _scan(
         views = ["last"] if paper_only else ["last", "token"]
         reader = FeatureReader(points, manifest.hook_points, views, manifest.probe)
         screening = Screening(run, reader, decoder.model.device)
-    return Scan(run, decoder, confirmation, screening, job)
+    return Scan(run, decoder, confirmation, examiner, screening, job)
 
 
 def make_decoder(

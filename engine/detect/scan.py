@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-from torch import Tensor
 
 from engine.detect.classifier import Classifier
 from engine.detect.hunter import hunt
 from engine.detect.pace import Pace
 from engine.detect.screening import Screening
 from engine.detect.strategies import STRATEGIES, block_size, chosen_ids
+from engine.diagnose.examiner import Examiner, confirm
+from engine.diagnosis import Diagnosis
 from engine.errors import JobError
-from engine.model.decoding import Decoder, Outcome, Screen
+from engine.model.decoding import Decoder, FirstStep, Outcome, Screen
 from engine.model.hardware import used_memory
 from engine.progress import Exchange, Reporter
 from engine.runs.folder import Arrays, Run, chunk, pack
@@ -46,11 +47,13 @@ class Scan:
         run: Run,
         decoder: Decoder,
         confirmation: list[Decoder],
+        examiner: Examiner | None,
         screening: Screening | None,
         reporter: Reporter,
     ) -> None:
         self._run, self._reporter = run, reporter
         self._decoder, self._confirmation, self._screening = decoder, confirmation, screening
+        self._examiner = examiner
         self._device = decoder.model.device
         self._strategy = STRATEGIES[run.manifest.settings.strategy]
         self._results = Results(run)
@@ -160,7 +163,7 @@ class Scan:
         """Takes each batch's features, and chooses its rows to test: never one with a verdict."""
         untested, seen = ~self._results.tested & is_new, 0
 
-        def screen(ids: list[int], first_pass: Callable[[], Tensor]) -> list[bool]:
+        def screen(ids: list[int], first_pass: Callable[[], FirstStep]) -> list[bool]:
             nonlocal seen
             wanted = untested[ids]
             if screening:
@@ -179,24 +182,32 @@ class Scan:
         return screen
 
     def _grade(self, outcomes: dict[int, Outcome]) -> Steps[Arrays]:
-        """Puts each failure to the confirmation probes, until it passes one."""
+        """A failure is a glitch if the token is broken. Without an examiner, as in a run of
+        format 1, it is one if it fails every confirmation probe."""
         evidence = {token: [outcomes[token]] for token in sorted(outcomes)}
-        failing = [token for token in evidence if not outcomes[token].passed]
-        for decoder in self._confirmation:
-            opinions = yield from decoder.test(failing)
-            for token in failing:
-                evidence[token].append(opinions[token])
-            failing = [token for token in failing if not opinions[token].passed]
+        diagnoses: dict[int, Diagnosis] = {}
+        broken: list[int] = []
+        if self._examiner:
+            diagnoses = yield from self._examiner.examine(evidence)
+            broken = [token for token, diagnosis in diagnoses.items() if diagnosis.cause]
+        elif self._confirmation:
+            failed = [token for token in evidence if not outcomes[token].passed]
+            broken = yield from confirm(self._confirmation, evidence, failed, _has_passed)
         ids = np.array(list(evidence), dtype=np.int64)
-        verdicts = np.full(len(ids), Verdict.fragile, dtype=np.int8)
+        verdicts = np.where(np.isin(ids, broken), Verdict.glitch, Verdict.fragile).astype(np.int8)
         verdicts[[outcomes[token].passed for token in evidence]] = Verdict.normal
-        verdicts[np.isin(ids, failing if self._confirmation else [])] = Verdict.glitch
         leads = np.full((len(ids), 1 + len(self._confirmation)), np.nan, dtype=np.float16)
         for row, found in enumerate(evidence.values()):
             for column, outcome in enumerate(found):
                 leads[row, column] = min(outcome.lead, 1000)
-        replies = pack([[outcome.reply for outcome in found] for found in evidence.values()])
-        return {"ids": ids, "verdicts": verdicts, "replies": replies, "leads": leads}
+        return {
+            "ids": ids,
+            "verdicts": verdicts,
+            "replies": pack([[outcome.reply for outcome in found] for found in evidence.values()]),
+            "leads": leads,
+            "probabilities": np.array([outcomes[t].probability for t in evidence], np.float32),
+            "diagnoses": pack([[token, found.model_dump()] for token, found in diagnoses.items()]),
+        }
 
     def _show(self, outcomes: dict[int, Outcome]) -> None:
         """A spread of the block's tokens, with some failures among them."""
@@ -205,3 +216,7 @@ class Scan:
         picks = [t for ids in (failed, passed) for t in ids[:: -(-2 * len(ids) // RECENT) or 1]]
         recent = [Exchange(id=t, reply=outcomes[t].reply, passed=outcomes[t].passed) for t in picks]
         self._reporter.update(recent=tuple(sorted(recent, key=lambda exchange: exchange.id)))
+
+
+def _has_passed(token: int, outcome: Outcome) -> bool:
+    return outcome.passed

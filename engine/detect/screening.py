@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.detect.features import FeatureReader, first_step_logprobs
 from engine.detect.pca import Pca
+from engine.model.decoding import FirstStep
 from engine.model.forward import require_finite
 from engine.runs.folder import Arrays, Run, chunk
 
@@ -35,7 +36,7 @@ class Screening:
     def begin(self) -> None:
         self._batches = []
 
-    def take(self, ids: list[int], first_pass: Callable[[], Tensor]) -> dict[str, Tensor]:
+    def take(self, ids: list[int], first_pass: Callable[[], FirstStep]) -> dict[str, Tensor]:
         """Makes a batch's first pass, and keeps its features until `save`."""
         batch = {"ids": torch.tensor(ids, device=self._device)}
 
@@ -46,8 +47,8 @@ class Screening:
             else:
                 batch[f"{view}/{name}"] = values.to(torch.float32, copy=True)
 
-        logits = self._reader.read(first_pass, sink)
-        batch["logprob"] = first_step_logprobs(ids, logits, self._run.vocabulary.texts)
+        step = self._reader.read(first_pass, sink)
+        batch["logprob"] = first_step_logprobs(ids, step, self._run.vocabulary.texts)
         require_finite(torch.stack([values.sum() for values in batch.values()]))
         self._batches.append(batch)
         return batch

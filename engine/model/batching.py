@@ -26,13 +26,7 @@ def choose_batching(model: LanguageModel, probe: Probe, head: Head, asked: int |
     in half precision, near-ties depend on the batch."""
     if asked:
         return Batching(asked, asked)
-    budget = model.free_memory() // 2
-    if model.device.type == "cpu":
-        budget = min(budget, CPU_BUDGET)
-    config, size = model.config, model.module.dtype.itemsize
-    logits = model.rows * 4
-    scores = 3 * config.num_attention_heads * probe.longest * size
-    position = 24 * config.hidden_size * size + scores  # one layer's activations
+    budget, logits, position = _budget(model), model.rows * 4, _activations(model, probe.longest)
     first_pass = head.cache_bytes(probe.positions) + probe.positions * position + 2 * logits
     open_row = head.cache_bytes(probe.positions + probe.max_new_tokens - 1) + position + logits
     best = BEST_POSITIONS[model.device.type]
@@ -40,6 +34,25 @@ def choose_batching(model: LanguageModel, probe: Probe, head: Head, asked: int |
         first_pass=_power_of_two(min(budget // 2 // first_pass, best * 3 // 2 // probe.positions)),
         open_rows=_power_of_two(min(budget // open_row, best)),
     )
+
+
+def rows_per_pass(model: LanguageModel, head: Head, shared: int, positions: int, read: int) -> int:
+    """For rows of so many `positions` after a head of `shared`, with logits for `read` of them."""
+    activations = positions * _activations(model, shared + positions)
+    row = head.cache_bytes(positions) + activations + 2 * read * model.rows * 4
+    best = BEST_POSITIONS[model.device.type]
+    return _power_of_two(min(_budget(model) // 2 // row, best * 3 // 2 // positions))
+
+
+def _budget(model: LanguageModel) -> int:
+    budget = model.free_memory() // 2
+    return min(budget, CPU_BUDGET) if model.device.type == "cpu" else budget
+
+
+def _activations(model: LanguageModel, length: int) -> int:
+    """Bytes that one position of a sequence of that length takes in one layer."""
+    values: int = 24 * model.config.hidden_size + 3 * model.config.num_attention_heads * length
+    return values * model.module.dtype.itemsize
 
 
 def _power_of_two(at_most: int) -> int:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +13,21 @@ from engine.model.batching import choose_batching
 from engine.model.forward import require_finite
 from engine.model.hardware import is_out_of_memory
 from engine.model.loading import LanguageModel
+from engine.model.passes import logprobs_of
 from engine.model.rows import Head, Rows
 from engine.model.tokens import decode
 from engine.probe import Probe, judge
 from engine.steps import Steps
 
-# Called with a batch's ids and a function that makes its first pass and returns the logits.
+
+class FirstStep(NamedTuple):
+    logits: Tensor  # [rows, vocabulary]
+    own_logprobs: Tensor  # [rows]: of the token under test
+
+
+# Called with a batch's ids and a function that makes its first pass.
 # It must call that function once. It returns which of the rows to test.
-Screen = Callable[[list[int], Callable[[], Tensor]], list[bool]]
+Screen = Callable[[list[int], Callable[[], FirstStep]], list[bool]]
 
 
 @dataclass(frozen=True)
@@ -27,11 +35,14 @@ class Outcome:
     passed: bool
     reply: str  # as far as it was generated
     lead: float  # the least by which one of its tokens beat the runner-up, in nats
+    probability: float  # of the token's own id, as the reply's first
+    by_own_id: bool  # the reply holds that id, and not just the same text
 
 
 @dataclass
 class _Reply:
     token: int
+    probability: float
     ids: list[int] = field(default_factory=list)
     lead: float = math.inf
 
@@ -39,7 +50,7 @@ class _Reply:
 Choice = tuple[int, float]  # a token, and its lead
 
 
-def every_row(ids: list[int], first_pass: Callable[[], Tensor]) -> list[bool]:
+def every_row(ids: list[int], first_pass: Callable[[], FirstStep]) -> list[bool]:
     first_pass()
     return [True] * len(ids)
 
@@ -105,11 +116,14 @@ class Decoder:
         rows = self.head.start(len(ids))
         prompts = self._tensor([self.spell([token, *self.probe.tail_ids]) for token in ids])
         chosen: list[Choice] = []
+        probabilities: list[float] = []
 
-        def first_pass() -> Tensor:
-            logits = rows.advance(prompts)
+        def first_pass() -> FirstStep:
+            logits = self._advance(rows, prompts)
             chosen.extend(_greedy(logits))
-            return logits
+            own_logprobs = logprobs_of(logits, self._tensor([ids])[0])
+            probabilities.extend(own_logprobs.exp().tolist())
+            return FirstStep(logits, own_logprobs)
 
         wanted = screen(ids, first_pass)
         doubtful, is_repetition = [], self.probe.asks_for_the_token
@@ -117,10 +131,11 @@ class Decoder:
             if not wanted[row]:
                 continue
             if chosen[row][0] == token and token not in self.probe.eos_ids and is_repetition:
-                outcomes[token] = Outcome(True, self.texts[token], chosen[row][1])
+                lead, probability = chosen[row][1], probabilities[row]
+                outcomes[token] = Outcome(True, self.texts[token], lead, probability, True)
             else:
                 doubtful.append(row)
-        replies = [_Reply(ids[row]) for row in doubtful]
+        replies = [_Reply(ids[row], probabilities[row]) for row in doubtful]
         still_open = self._settle(replies, [chosen[row] for row in doubtful], outcomes)
         if still_open:
             rows.keep([doubtful[place] for place in still_open])
@@ -142,7 +157,7 @@ class Decoder:
     def _next_step(
         self, rows: Rows, replies: list[_Reply], outcomes: dict[int, Outcome]
     ) -> list[_Reply]:
-        logits = rows.advance(self._tensor([reply.ids[-1:] for reply in replies]))
+        logits = self._advance(rows, self._tensor([reply.ids[-1:] for reply in replies]))
         order = _fewest_moves(self._settle(replies, _greedy(logits), outcomes))
         if 0 < len(order) < len(replies):
             rows.keep(order)
@@ -165,8 +180,15 @@ class Decoder:
             if passed is None:
                 still_open.append(row)
             else:
-                outcomes[reply.token] = Outcome(passed, text, reply.lead)
+                own = reply.probability, reply.token in reply.ids
+                outcomes[reply.token] = Outcome(passed, text, reply.lead, *own)
         return still_open
+
+    def _advance(self, rows: Rows, ids: Tensor) -> Tensor:
+        logits = rows.advance(ids)
+        if self.probe.suppressed_ids:
+            logits[:, self.probe.suppressed_ids] = -math.inf
+        return logits
 
     def _tensor(self, ids: list[list[int]]) -> Tensor:
         return torch.tensor(ids, device=self.model.device)

@@ -1,9 +1,10 @@
 """Loads a causal language model, after saying what it needs and checking that it fits."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,11 @@ from transformers.models.auto import modeling_auto
 
 from engine.errors import InputError, first_line
 from engine.model import hardware
+from engine.model.adapter import load_adapter
 from engine.model.download import download
 from engine.model.forward import Forward
 from engine.model.kernels import use_fast_kernels
+from engine.model.markers import Markers, read_markers
 from engine.model.source import Source
 from engine.progress import Reporter, gigabytes
 from engine.settings import DtypeName, Settings, parse_size
@@ -43,6 +46,11 @@ class LanguageModel:
     folder: Path
     adapter: Path | None  # a LoRA adapter on top of the model in `folder`
     forward: Forward
+    non_finite_ids: list[int] = field(default_factory=list)  # their rows now hold the mean
+
+    @cached_property
+    def markers(self) -> Markers:
+        return read_markers(self.tokenizer, self.module.generation_config)
 
     @cached_property
     def device(self) -> torch.device:
@@ -59,6 +67,20 @@ class LanguageModel:
         layer: Any = self.module.get_input_embeddings()
         matrix: torch.Tensor = layer.weight
         return matrix
+
+    @property
+    def output_embeddings(self) -> torch.Tensor:
+        """[rows, width]"""
+        matrix: torch.Tensor = self.module.get_output_embeddings().weight
+        return matrix
+
+    @property
+    def is_tied(self) -> bool:
+        return self.embeddings is self.output_embeddings
+
+    @property
+    def context_length(self) -> int:
+        return getattr(self.config, "max_position_embeddings", None) or sys.maxsize
 
     @property
     def rows(self) -> int:
@@ -114,7 +136,9 @@ def _load(
     with _explained(source):
         local: dict[str, Any] = {"trust_remote_code": trust, "local_files_only": True}
         tokenizer = AutoTokenizer.from_pretrained(
-            adapter if adapter and any(adapter.glob("tokenizer*")) else folder, **local
+            adapter if adapter and any(adapter.glob("tokenizer*")) else folder,
+            mistral_format=False,  # or the class would depend on what else is installed
+            **local,
         )
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"{source.name} has no tokenizer files. Save the tokenizer there too.")
@@ -128,7 +152,7 @@ def _load(
             **local,
         )
         if adapter:
-            loaded[0].load_adapter(str(adapter))
+            load_adapter(loaded[0], adapter)
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(
@@ -138,9 +162,25 @@ def _load(
     if any(weight.is_meta for weight in module.parameters()):
         raise InputError(f"{source.name} does not fit on these cards. Free some of their memory.")
     module.eval().requires_grad_(False)
+    non_finite_ids = _replace_non_finite_rows(module)
     use_fast_kernels(module)
     gc.freeze()  # each sweep over the libraries' million objects would stall all threads for 0.5 s
-    return LanguageModel(module, tokenizer, dtype, stored_dtype, folder, adapter, Forward(module))
+    return LanguageModel(
+        module, tokenizer, dtype, stored_dtype, folder, adapter, Forward(module), non_finite_ids
+    )
+
+
+def _replace_non_finite_rows(module: Any) -> list[int]:
+    """With the mean row, in memory only: one such output row would spoil every probability."""
+    found: set[int] = set()
+    for layer in (module.get_input_embeddings(), module.get_output_embeddings()):
+        matrix = layer.weight
+        is_finite = matrix.amin(1).isfinite() & matrix.amax(1).isfinite()
+        if not is_finite.all():
+            matrix[~is_finite] = 0
+            matrix[~is_finite] = matrix.mean(0)
+            found.update((~is_finite).nonzero()[:, 0].tolist())
+    return sorted(found)
 
 
 def _placement(devices: list[torch.device]) -> dict[str, Any]:

@@ -1,11 +1,10 @@
 """Reads a model's vocabulary: each token's text, and whether testing it has a meaning."""
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from engine.escapes import quoted
 from engine.model.indicator import embedding_indicator, looks_untrained
 from engine.model.loading import LanguageModel
 from engine.vocabulary import Flags, Vocabulary
@@ -44,9 +43,15 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[in
     ]
 
 
+def label(tokenizer: PreTrainedTokenizerBase, token: int) -> str:
+    """For a message. A config may name an id that the tokenizer lacks."""
+    text = decode(tokenizer, [[token]])[0] if 0 <= token < len(tokenizer) else ""
+    return f"{quoted(text)} (id {token})" if text else f"id {token}"
+
+
 def read_vocabulary(model: LanguageModel) -> Vocabulary:
     tokenizer = model.tokenizer
-    inputs, rows = model.embeddings, model.rows
+    inputs, outputs, rows = model.embeddings, model.output_embeddings, model.rows
     pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
     known = [index for index in range(rows) if index in pieces]
 
@@ -57,8 +62,7 @@ def read_vocabulary(model: LanguageModel) -> Vocabulary:
     for index, text in zip(known, decode(tokenizer, [[*anchor, i] for i in known]), strict=True):
         texts[index] = text[skip:]
 
-    template_ids = [index for index in _template_markers(tokenizer) if index < rows]
-    control = {*tokenizer.all_special_ids, *template_ids}
+    control = model.markers.control_ids
     reasons = {}
     for index, text in enumerate(texts):
         if index not in pieces:
@@ -71,23 +75,26 @@ def read_vocabulary(model: LanguageModel) -> Vocabulary:
             reasons[index] = "blank"
 
     testable = np.array([index not in reasons for index in range(rows)])
-    tied = _was_tied(inputs, model.module.get_output_embeddings())
+    is_control = np.isin(range(rows), list(control))
+    tied = _was_tied(inputs, outputs)
     indicator = embedding_indicator(inputs, tied, testable)
+    # An output row is trained as a tied one is.
+    of_outputs = indicator if model.is_tied else embedding_indicator(outputs, True, testable)
     return Vocabulary(
         texts=texts,
         reasons=reasons,
         unreachable=_unreachable(tokenizer, texts, pieces, reasons),
         indicator=indicator,
-        looks_untrained=looks_untrained(indicator, tied, np.isin(range(rows), list(control))),
-        template_ids=template_ids,
+        looks_untrained=looks_untrained(indicator, tied, is_control),
+        output_looks_untrained=looks_untrained(of_outputs, True, is_control),
+        roles=model.markers.roles,
         beyond_matrix=sorted(index for index in pieces if index >= rows),
     )
 
 
-def _was_tied(inputs: Tensor, output_layer: Any) -> bool:
+def _was_tied(inputs: Tensor, outputs: Tensor) -> bool:
     """By the values, since a repaired model is saved untied with most rows as they were."""
-    outputs = getattr(output_layer, "weight", None)
-    if outputs is None or outputs.shape != inputs.shape:
+    if outputs.shape != inputs.shape:
         return False
     ours, theirs = (matrix[:: len(inputs) // 256 + 1].float().cpu() for matrix in (inputs, outputs))
     return bool((ours == theirs).all(1).float().mean() > 0.5)
@@ -96,31 +103,6 @@ def _was_tied(inputs: Tensor, output_layer: Any) -> bool:
 def _is_partial(text: str, piece: str) -> bool:
     """Whether decoding put in a U+FFFD that the token does not hold."""
     return text.count(REPLACEMENT) > sum(map(piece.count, REPLACEMENT_SPELLINGS))
-
-
-def _template_markers(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """Added tokens that the chat template names, or puts together from a role."""
-    if not tokenizer.chat_template:
-        return []
-    written = str(tokenizer.chat_template)
-    turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
-    for conversation in (turns, turns[1:]):
-        try:
-            written += str(
-                tokenizer.apply_chat_template(
-                    conversation, tokenize=False, add_generation_prompt=True
-                )
-            )
-        except Exception:  # a template may refuse a system turn, in a way of its own choosing
-            continue
-    # An added word such as "content" occurs in any template's code without being a marker.
-    return sorted(
-        index
-        for index, token in tokenizer.added_tokens_decoder.items()
-        if token.content.strip()
-        and token.content in written
-        and (token.special or not token.content.strip().isalnum())
-    )
 
 
 def _unreachable(

@@ -5,8 +5,8 @@ from itertools import zip_longest
 
 import torch
 
-from engine.detect.prompts import compile_probe
 from engine.model.forward import require_finite
+from engine.model.prompts import compile_probe
 from engine.model.tokens import decode
 from engine.probe import Probe, judge
 from engine.repair.fixing import METHODS

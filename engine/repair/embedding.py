@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.detect.prompts import compile_probe, encode_tail
 from engine.model.kernels.onednn import keep_rounded_copies
+from engine.model.prompts import compile_probe, encode_tail
 from engine.probe import Probe
 from engine.repair.anchors import Anchors
 from engine.repair.contexts import AFTER, Contexts
@@ -16,11 +16,11 @@ from engine.repair.embedding_patch import EmbeddingPatch, embedding_scale
 from engine.repair.hold import Hold
 from engine.repair.method import CHECK_CONTEXTS, Method, harm_reason
 from engine.repair.patch import Patch
-from engine.repair.spelling import Speller
 from engine.repair.syllabus import fit_courses
 from engine.repair.training import Answers, Recipe, Training
 from engine.repair.treatment import Attempt, Result, held_attempt, treat, untrained_attempts
 from engine.runs.fixes import Repair
+from engine.spelling import Speller
 from engine.steps import Steps
 from engine.vocabulary import Floats
 from profiles.lessons import load_lessons
@@ -226,4 +226,5 @@ class EmbeddingMethod(Method):
 
     @cached_property
     def _speller(self) -> Speller:
-        return Speller(self.workshop.results, self.workshop.encode)
+        workshop = self.workshop
+        return Speller(workshop.vocabulary, workshop.results.failed, workshop.encode)

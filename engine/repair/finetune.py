@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from engine.detect.prompts import compile_probe, encode_tail
 from engine.model.loading import LanguageModel
+from engine.model.prompts import compile_probe, encode_tail
 from engine.repair.method import Method
 from engine.repair.patch import Patch
 from engine.runs.fixes import Repair

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from engine.detect.prompts import compile_probe
 from engine.errors import InputError
+from engine.model.prompts import compile_probe
 from engine.model.tokens import decode
 from engine.repair.contexts import Stream
 from engine.repair.patch import Patch, PatchedHead

@@ -7,8 +7,10 @@ from itertools import count, cycle
 import torch
 
 from engine.detect.features import first_step_logprobs
-from engine.detect.prompts import compile_probe, encode_tail
+from engine.model.decoding import FirstStep
 from engine.model.loading import LanguageModel
+from engine.model.passes import logprobs_of
+from engine.model.prompts import compile_probe, encode_tail
 from engine.model.rows import Head
 from engine.steps import Steps
 from profiles.lessons import load_lessons
@@ -39,7 +41,9 @@ def fit_courses(
             head = model.forward.head(probe.head_ids)
             lessons.append(Lesson(head, probe.tail_ids, encode_tail(model.tokenizer, ending)[0]))
             prompts = torch.tensor([[word, *probe.tail_ids] for word in words], device=model.device)
-            logprobs = first_step_logprobs(words, head.start(len(words)).advance(prompts), texts)
+            logits = head.start(len(words)).advance(prompts)
+            step = FirstStep(logits, logprobs_of(logits, prompts[:, 0]))
+            logprobs = first_step_logprobs(words, step, texts)
             if -logprobs[:, 0].median() < WORST_CONTROL_LOSS:
                 fit.append(lessons[-1])
             yield

@@ -6,9 +6,9 @@ from itertools import groupby
 import torch
 
 from engine.detect.control import control_words
-from engine.detect.prompts import compile_probe
 from engine.model.decoding import Decoder, Outcome
 from engine.model.loading import LanguageModel
+from engine.model.prompts import compile_probe
 from engine.model.rows import Head
 from engine.model.tokens import encode
 from engine.probe import Probe

@@ -46,6 +46,8 @@ class Comparison:
     def _changes(self, group: TokenGroup) -> Changes:
         first, second = self.first, self.second
         before, after = first.group(group)[self._left], second.group(group)[self._right]
+        if group == "broken" and not (first.manifest.checkup and second.manifest.checkup):
+            return self._changes("undertrained")  # which is all that format 1 knows of that
         if group == "undertrained":  # a token that still fails has not got well by its looks
             after |= before & second.group("glitch")[self._right]
 
@@ -73,7 +75,7 @@ class Comparison:
         )
 
     def _match(self) -> tuple[Ids, Ids]:
-        """Tokens that both runs have judged. A control token is judged by its embedding."""
+        """Tokens that both runs have judged. Every control token is."""
         left, right = (
             np.flatnonzero(run.tested | run.control) for run in (self.first, self.second)
         )

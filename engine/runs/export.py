@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import orjson
 
+from engine.diagnosis import Diagnosis
 from engine.escapes import visible
 from engine.runs.results import Results
 from engine.vocabulary import Verdict
@@ -17,6 +18,7 @@ from engine.vocabulary import Verdict
 _NOT_READ_AS_TEXT = re.compile(
     r"\s*([-=+@'#\uff0d\uff1d\uff0b\uff20]|[($€£.,]*\d|(true|false)\s*$)", re.IGNORECASE
 )
+NOT_EXAMINED = Diagnosis()
 
 
 def records(results: Results) -> Iterator[dict[str, object]]:
@@ -28,10 +30,13 @@ def records(results: Results) -> Iterator[dict[str, object]]:
         results.failed.tolist(),
         results.undertrained.tolist(),
         vocabulary.unreachable.tolist(),
+        results.probabilities.tolist(),
         results.score.astype(float).round(5).tolist(),
         strict=True,
     )
-    for token, (verdict, tested, failed, undertrained, unreachable, score) in enumerate(columns):
+    for token, row in enumerate(columns):
+        verdict, tested, failed, undertrained, unreachable, probability, score = row
+        diagnosis = results.diagnoses.get(token, NOT_EXAMINED)
         yield {
             "id": token,
             "text": vocabulary.texts[token],
@@ -42,7 +47,17 @@ def records(results: Results) -> Iterator[dict[str, object]]:
             "reason": vocabulary.reasons.get(token),
             "reply": results.replies[token][0] if tested else None,
             "score": None if math.isnan(score) else score,
+            "cause": diagnosis.cause,
+            "probability": _rounded(probability),
+            "text_probability": _rounded(diagnosis.text_probability),
+            "role": " ".join(vocabulary.roles.get(token, ())) or None,
         }
+
+
+def _rounded(probability: float | None) -> float | None:
+    if probability is None or math.isnan(probability):
+        return None
+    return float(f"{probability:.4g}")
 
 
 def write_jsonl(results: Results, file: BinaryIO) -> None:

@@ -63,7 +63,8 @@ class Run:
             unreachable=vocabulary.unreachable,
             indicator=vocabulary.indicator,
             looks_untrained=vocabulary.looks_untrained,
-            template_ids=pack(vocabulary.template_ids),
+            output_looks_untrained=vocabulary.output_looks_untrained,
+            roles=pack(list(vocabulary.roles.items())),
             beyond_matrix=pack(vocabulary.beyond_matrix),
         )
         self.write_record("manifest", manifest)
@@ -72,13 +73,17 @@ class Run:
     def vocabulary(self) -> Vocabulary:
         if (stored := self.read("vocabulary")) is None:
             raise self._damaged("vocabulary.npz")
+        if "roles" not in stored:  # format 1
+            stored["roles"] = pack([[t, ["template"]] for t in unpack(stored["template_ids"])])
+            stored["output_looks_untrained"] = np.zeros_like(stored["looks_untrained"])
         return Vocabulary(
             texts=unpack(stored["texts"]),
             reasons=dict(unpack(stored["reasons"])),
             unreachable=stored["unreachable"],
             indicator=stored["indicator"],
             looks_untrained=stored["looks_untrained"],
-            template_ids=unpack(stored["template_ids"]),
+            output_looks_untrained=stored["output_looks_untrained"],
+            roles=dict(unpack(stored["roles"])),
             beyond_matrix=unpack(stored["beyond_matrix"]),
         )
 

@@ -4,11 +4,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from engine.diagnosis import Checkup
 from engine.probe import Probe
 from engine.settings import DtypeName, Settings
 
 KIND = "glitchprober-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 BlockStage = Literal["suspects", "sample", "screen", "hunt"]
 
@@ -49,6 +50,7 @@ class Manifest(BaseModel, frozen=True):
     probe: Probe
     confirmation: list[Probe]
     controls: list[Control]  # the scan's probe first
+    checkup: Checkup | None = None  # format 1 has none
     key_layers: list[int]
     hook_points: list[str]  # empty when the scan has no classifier
     notes: list[str]

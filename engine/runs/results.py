@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import get_args
 
 import numpy as np
 from pydantic import BaseModel
 
+from engine import findings
+from engine.diagnosis import Cause, Diagnosis, Finding
 from engine.probe import Probe, judge
 from engine.progress import Progress, State
 from engine.runs.catalog import named_counts, state_of
@@ -41,8 +44,12 @@ class Results:
         self.run, self.manifest, self.vocabulary = run, run.manifest, run.vocabulary
         self.verdicts = np.full(len(self.vocabulary), Verdict.unchecked, dtype=np.int8)
         self.verdicts[list(self.vocabulary.reasons)] = Verdict.untestable
-        # The reply to the scan's probe, then to each confirmation probe until one passed.
+        # The reply to the scan's probe, then to each confirmation probe that it was put to.
         self.replies: dict[int, tuple[str, ...]] = {}  # tuples, which cost the collector nothing
+        # Of the token's own id in the scan's probe; NaN where that is not known.
+        self.probabilities = np.full(len(self.vocabulary), np.nan, dtype=np.float32)
+        checkup = self.manifest.checkup
+        self.diagnoses: dict[int, Diagnosis] = checkup.diagnoses if checkup else {}
         self.scores: dict[str, Floats] = {}  # by feature set; NaN where there is none
         self.training: Training | None = None
         self.progress = Progress()
@@ -91,6 +98,10 @@ class Results:
             self.replies.update(
                 zip(labels["ids"].tolist(), map(tuple, unpack(labels["replies"])), strict=True)
             )
+            if self.manifest.checkup:
+                self.probabilities[labels["ids"]] = labels["probabilities"]
+                found = {t: Diagnosis(**fields) for t, fields in unpack(labels["diagnoses"])}
+                self.diagnoses = self.diagnoses | found  # a new one, since others may be reading
             self.verdicts[labels["ids"]] = labels["verdicts"]
             self.labelled.add(block)
 
@@ -129,8 +140,36 @@ class Results:
         flagged: Flags = (self.verdicts == Verdict.glitch) | self.control
         return flagged & self.vocabulary.looks_untrained
 
+    @property
+    def broken(self) -> Flags:
+        """Tokens that have a cause. Format 1 has no causes: there, the under-trained ones."""
+        if not self.manifest.checkup:
+            return self.undertrained
+        flags = np.zeros(len(self.vocabulary), dtype=bool)
+        flags[[token for token, found in self.diagnoses.items() if found.cause]] = True
+        return flags
+
+    def cause(self, token: int) -> Cause | None:
+        diagnosis = self.diagnoses.get(token)
+        return diagnosis.cause if diagnosis else None
+
+    @property
+    def cause_counts(self) -> dict[Cause, int]:
+        causes = [diagnosis.cause for diagnosis in self.diagnoses.values()]
+        return {cause: causes.count(cause) for cause in get_args(Cause)}
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Worst first, as far as the scan has come."""
+        checkup, order = self.manifest.checkup, self.worst_first()
+        causes = {token: self.cause(token) for token in order[self.broken[order]].tolist()}
+        about_model = checkup.findings if checkup else []
+        return findings.collect(about_model, causes, self.vocabulary, self.run.name)
+
     def group(self, name: TokenGroup) -> Flags:
-        """Each group holds the narrower ones, and so the untrained control tokens too."""
+        """Of the other three, each holds the narrower ones, with the untrained control tokens."""
+        if name == "broken":
+            return self.broken
         wider = self.failed if name == "failed" else self.verdicts == Verdict.glitch
         flags: Flags = self.undertrained | (wider & (name != "undertrained"))
         return flags
@@ -146,9 +185,9 @@ class Results:
 
     @property
     def broken_template_ids(self) -> list[int]:
-        """Untrained control tokens that every chat prompt contains."""
-        undertrained = self.undertrained
-        return [token for token in self.vocabulary.template_ids if undertrained[token]]
+        """Broken control tokens that the chat template writes."""
+        broken = self.broken
+        return [token for token in self.vocabulary.template_ids if broken[token]]
 
     @property
     def score(self) -> Floats:
@@ -164,11 +203,11 @@ class Results:
         ]
 
     def worst_first(self) -> Ids:
-        """Under-trained tokens, then by verdict; within each, the least trained embedding first."""
+        """Broken tokens, then by verdict; within each, the least trained embedding first."""
         ranks = np.empty(len(Verdict), dtype=np.int8)
         ranks[[Verdict.glitch, Verdict.fragile, Verdict.normal]] = 1, 2, 3
         ranks[[Verdict.unchecked, Verdict.untestable]] = 4, 5
-        rank = np.where(self.undertrained, 0, ranks[self.verdicts]).astype(np.int8)
+        rank = np.where(self.broken, 0, ranks[self.verdicts]).astype(np.int8)
         rank[self.broken_template_ids] = -1
         order: Ids = self._by_indicator[np.argsort(rank[self._by_indicator], kind="stable")]
         return order

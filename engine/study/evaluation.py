@@ -12,10 +12,10 @@ from pydantic import BaseModel, JsonValue
 from engine import jobs
 from engine.detect.control import ControlCheck
 from engine.detect.launch import make_decoder
-from engine.detect.prompts import compile_probe
 from engine.errors import InputError
 from engine.model import hardware
 from engine.model.loading import LanguageModel
+from engine.model.prompts import compile_probe
 from engine.repair.fixing import METHODS
 from engine.repair.patch import Patch
 from engine.repair.workshop import Workshop

@@ -18,7 +18,7 @@ def check(
     files: Annotated[
         list[str], typer.Argument(metavar="FILE...", help="Files or folders; - is standard input.")
     ],
-    tokens: Tokens = "undertrained",
+    tokens: Tokens = "broken",
     fields: Annotated[
         list[str] | None,
         typer.Option("--field", metavar="NAME", help="Only this column or key. May be repeated."),

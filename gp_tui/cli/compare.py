@@ -13,7 +13,7 @@ from gp_tui.findings import comparison_json, comparison_lines
 def compare(
     first: Annotated[str, typer.Argument(metavar="RUN", help="The earlier run, or its model.")],
     second: Annotated[str, typer.Argument(metavar="RUN", help="The later one.")],
-    tokens: Tokens = "undertrained",
+    tokens: Tokens = "broken",
     as_json: Json = False,
 ) -> None:
     """Show which tokens went bad or got well between two runs. Exits with 1 on new ones."""

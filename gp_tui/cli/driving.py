@@ -19,7 +19,7 @@ from engine.worker import Engine, Job
 from gp_tui import phrases, signals
 from gp_tui.cli.output import ExitCode, complain, print_json, say
 from gp_tui.scorecard import scorecard_lines
-from gp_tui.summary import summary_json, summary_lines
+from gp_tui.summary import finding_lines, summary_json, summary_lines
 
 DRAW_SECONDS = 0.25
 
@@ -41,6 +41,11 @@ def drive(steps: Callable[[Job], Steps[object]], as_json: bool) -> None:
         elif not progress.fix:
             typer.echo("\n".join(summary_lines(results)))
         say(_next_step(results, is_fixed=card is not None))
+    elif as_json and progress.bad_input and not progress.fix:
+        print_json(progress.model_dump(include={"model", "state", "error", "findings"}))
+    elif progress.bad_input:
+        for line in finding_lines(progress.findings):
+            say(line)
     raise typer.Exit(exit_code(progress))
 
 

@@ -20,7 +20,7 @@ RunArgument = Annotated[
 
 Tokens = Annotated[
     TokenGroup,
-    typer.Option(help="Which tokens count. Each is wider: undertrained, glitch, failed."),
+    typer.Option(help="Which tokens count: those with a cause, or by their verdict."),
 ]
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")

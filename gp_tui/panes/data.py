@@ -47,7 +47,7 @@ class DataPane(Pane):
                 if name == "check":
                     groups = get_args(TokenGroup)
                     yield Select.from_values(
-                        groups, value="undertrained", allow_blank=False, id="group", compact=True
+                        groups, value="broken", allow_blank=False, id="group", compact=True
                     )
         with VerticalScroll(id="outcome", classes="box") as box:
             box.border_title, box.border_subtitle = "Result", "Tab goes to the fields"

@@ -8,7 +8,7 @@ from engine.runs.results import Results
 from engine.vocabulary import Verdict
 from gp_tui import phrases
 from gp_tui.panes.pane import Pane
-from gp_tui.summary import findings
+from gp_tui.summary import headlines
 from gp_tui.widgets.evidence import exchange
 from gp_tui.widgets.lines import MUTED, VERDICT_STYLES, Lines, bar, styled
 from gp_tui.widgets.stage_bar import stage_bar
@@ -41,7 +41,7 @@ class LabelingPane(Pane):
             if stage in stages and (stage == current or stage not in ("find", "download", "load"))
         ]
         if results and results.state == "finished":
-            lines += [styled(line, "bold") for line in findings(results)[:2]]
+            lines += [styled(line, "bold") for line in headlines(results) if line[0] != " "]
         box.set(lines or [EMPTY])
         box.border_subtitle = phrases.pace(progress) if current else None
         self.query_one("#balance", Lines).set(_balance(results, width) if results else [])

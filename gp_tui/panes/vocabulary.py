@@ -20,8 +20,8 @@ from gp_tui.widgets.token_table import TokenTable
 
 EMPTY = (
     "Verdicts appear here as a scan finds them, worst first.",
-    "glitch: fails every probe.  fragile: fails one probe and passes another.",
-    "undertrained: a glitch token whose embedding also looks untrained.",
+    "glitch: fails the probe, and is broken.  fragile: fails it, but works elsewhere.",
+    "A broken token has a cause, such as untrained. Press ? for all of them.",
 )
 
 

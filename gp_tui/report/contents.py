@@ -14,24 +14,26 @@ Token = tuple[int, str, str, str, list[tuple[str, bool]]]
 
 
 def bad_tokens(results: Results) -> list[Token]:
-    """Those that failed or look untrained, worst first."""
-    order, undertrained, vocabulary = (
-        results.worst_first(),
-        results.undertrained,
-        results.vocabulary,
-    )
-    flags = {"undertrained": undertrained, "unreachable": vocabulary.unreachable}
-    names = [verdict.name for verdict in Verdict]
-    return [
-        (
-            token,
-            quoted(vocabulary.texts[token]),
-            names[results.verdicts[token]],
-            ", ".join(name for name, flagged in flags.items() if flagged[token]),
-            [(quoted(reply), passed) for _, reply, passed in results.evidence(token)],
-        )
-        for token in order[results.group("failed")[order]].tolist()
-    ]
+    """Those that failed or are broken, worst first."""
+    order, vocabulary = results.worst_first(), results.vocabulary
+    flags = {"undertrained": results.undertrained, "unreachable": vocabulary.unreachable}
+    listed = results.group("failed") | results.broken
+    tokens = []
+    for token in order[listed[order]].tolist():
+        marks = [results.cause(token), *(name for name in flags if flags[name][token])]
+        verdict = Verdict(results.verdicts[token]).name
+        evidence = [(quoted(reply), passed) for _, reply, passed in results.evidence(token)]
+        text, about = quoted(vocabulary.texts[token]), ", ".join(filter(None, marks))
+        tokens.append((token, text, verdict, about, evidence))
+    return tokens
+
+
+def meanings(results: Results) -> dict[str, str]:
+    """Of the words in the table of tokens."""
+    counts = results.cause_counts
+    causes = {str(cause): text for cause, text in phrases.CAUSE_MEANINGS.items() if counts[cause]}
+    undertrained = {"undertrained": "glitch or control tokens whose embedding looks untrained"}
+    return causes | undertrained | phrases.verdict_meanings(results.manifest)
 
 
 def settings(results: Results) -> dict[str, str]:

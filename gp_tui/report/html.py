@@ -23,12 +23,14 @@ def write_html(results: Results, file: BinaryIO) -> None:
 
     script = (FOLDER / "report.js").read_text("utf-8")
     data = {"tokens": contents.bad_tokens(results), "prompts": contents.prompts(results)}
+    causes = {str(cause): count for cause, count in results.cause_counts.items()}
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     page = environment.from_string((FOLDER / "report.html").read_text("utf-8")).render(
         settings=contents.settings(results),
         summary=summary_lines(results),
         caveat=phrases.caveat(results.manifest),
-        counts=results.counts | {"undertrained": int(results.undertrained.sum())},
+        counts=results.counts | causes | {"undertrained": int(results.undertrained.sum())},
+        meanings=contents.meanings(results),
         bars=_indicator_bars(results),
         points=_sample_points(results),
         scorecards=contents.scorecards(results),

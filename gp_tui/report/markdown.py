@@ -13,8 +13,7 @@ def write_markdown(results: Results, file: BinaryIO) -> None:
     parts = [
         f"# Glitch tokens of {_span(settings['model'])}",
         _block("\n".join(summary_lines(results))),
-        "A `glitch` token fails every probe, and a `fragile` one only some. `undertrained` marks "
-        "those whose embedding also looks untrained.",
+        "\n".join(f"- `{word}`: {text}" for word, text in contents.meanings(results).items()),
     ]
     if cards := contents.scorecards(results):
         parts += ["## Repair", *map(_block, cards)]

@@ -23,7 +23,7 @@ function showEvidence([id, text, verdict, flags, evidence]) {
     summary.append(make("span", "token", reply));
     parts.push(make("details", "", summary, prompt));
   });
-  if (!evidence.length) parts.push("A control token is judged by its embedding alone.");
+  if (!evidence.length) parts.push("This token is put to no probe.");
   $("evidence").lastElementChild.replaceChildren(...parts);
   $("evidence").showModal();
 }

@@ -6,14 +6,9 @@ from engine.escapes import printable, quoted, visible
 from engine.probe import Probe
 from engine.runs.results import Results
 from engine.vocabulary import Verdict
+from gp_tui import phrases
 from gp_tui.widgets.lines import MUTED, VERDICT_STYLES, mark, styled
 
-MEANINGS = {
-    Verdict.normal: "repeated correctly",
-    Verdict.fragile: "failed the scan's probe, but is not confirmed by all the others",
-    Verdict.glitch: "failed the scan's probe and every confirmation probe",
-    Verdict.unchecked: "not tested",
-}
 REASONS = {
     "padding": "no token has this id",
     "control": "a control token",
@@ -37,17 +32,24 @@ def exchange(probe: Probe, text: str, reply: str, passed: bool, context: int = 1
 
 def headline(results: Results, token: int) -> list[Content]:
     verdict, vocabulary = Verdict(results.verdicts[token]), results.vocabulary
-    meaning = MEANINGS.get(verdict) or REASONS[vocabulary.reasons[token]]
+    meaning = phrases.verdict_meanings(results.manifest)[verdict.name]
+    if verdict == Verdict.untestable:
+        meaning = vocabulary.role_of(token) or REASONS[vocabulary.reasons[token]]
+    if cause := results.cause(token):
+        meaning = f"{cause}, {phrases.CAUSE_MEANINGS[cause]}"
     flags = [
         *(["under-trained"] if results.undertrained[token] else []),
         *(["unreachable: no text encodes to it"] if vocabulary.unreachable[token] else []),
     ]
-    return [
+    lines = [
         Content.assemble(
             (quoted(vocabulary.texts[token]), "bold"), (f"  id {token}  ", MUTED), ", ".join(flags)
         ),
         Content.assemble((verdict.name, VERDICT_STYLES[verdict]), f": {meaning}"),
     ]
+    if own_id := phrases.own_probability(results, token):
+        lines.append(Content(own_id))
+    return lines
 
 
 def brief(results: Results, token: int) -> list[Content]:

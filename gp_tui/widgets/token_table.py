@@ -101,6 +101,7 @@ class TokenTable(ScrollView, can_focus=True):
     def _cells(self, results: Results, token: int) -> tuple[str, str, str, str, str, str]:
         vocabulary, score = results.vocabulary, results.score[token]
         flags = (
+            results.cause(token) or "",
             "undertrained" if self._undertrained[token] else "",
             vocabulary.reasons.get(token, ""),
             "unreachable" if vocabulary.unreachable[token] else "",

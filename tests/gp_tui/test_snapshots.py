@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 
+from engine.diagnosis import Checkup
 from engine.probe import Probe
 from engine.progress import Exchange, Progress
 from engine.runs.fixes import Fix, Harm, LeftAlone, PassRates, Scorecard
@@ -37,17 +38,20 @@ def run(home, monkeypatch):
         created=0, model="maker/model", revision="", dtype="float32", forward="shared-head",
         settings=Settings(), probe=echo, confirmation=[copy], key_layers=[1], hook_points=["x"],
         controls=[Control(probe=n, passed=99, tested=100, fit=True) for n in ("echo", "copy")],
-        notes=[], rows=len(ids), untestable=0,
+        checkup=Checkup(), notes=[], rows=len(ids), untestable=0,
         blocks=[Block(stage=s, ids=ids[n::2].tolist()) for n, s in enumerate(("sample", "screen"))],
     )  # fmt: skip
-    run.create(manifest, Vocabulary(TEXTS, {}, ids == 5, ids / 30, ids < 4, [], []))
+    run.create(manifest, Vocabulary(TEXTS, {}, ids == 5, ids / 30, ids < 4, ids < 4, {}, []))
     verdicts = (ids < 8).astype(np.int8) + (ids < 12)
     replies = [[["TEXT"], ["no", "TEXT"], ["no", "nor"]][verdict] for verdict in verdicts]
     for number, block in enumerate(manifest.blocks):
         said = pack([[r.replace("TEXT", TEXTS[t]) for r in replies[t]] for t in block.ids])
+        causes = {t: "untrained" if t < 4 else "unspeakable" for t in block.ids if t < 8}
+        diagnoses = [[t, {"cause": cause, "text_probability": 2e-5}] for t, cause in causes.items()]
         run.write(
-            chunk("labels", number), ids=block.ids, verdicts=verdicts[block.ids], replies=said
-        )
+            chunk("labels", number), ids=block.ids, verdicts=verdicts[block.ids], replies=said,
+            probabilities=ids[block.ids] / 64, diagnoses=pack(diagnoses),
+        )  # fmt: skip
         run.write(chunk("scores", number), ids=block.ids, extended=(10.5 - ids[block.ids]) / 5)
     plane = np.stack([ids, ids * 7 % 11], 1)[::2].astype(np.float32)
     about = pack({"feature_sets": ["extended"], "obstacle": None})

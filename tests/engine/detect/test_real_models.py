@@ -6,9 +6,9 @@ import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 from engine.detect.features import HOOK_NAMES, FeatureReader, available_features
-from engine.detect.prompts import compile_probe
 from engine.model.decoding import Decoder
 from engine.model.hook_points import HookPoints
+from engine.model.prompts import compile_probe
 from engine.model.shared_head import SharedHead
 from engine.model.tokens import read_vocabulary
 from profiles.probe import CONFIRMATION_PROBES, load_probe
@@ -36,6 +36,7 @@ def test_failed_agrees_with_plain_generation(real, probe, cli, pytestconfig, rec
     record_property("agreement", f"{count - len(differing)} of {count}; {sum(expected)} fail")
     assert summary["forward"] == "shared-head"
     assert len(differing) <= 0.002 * count
+    assert {finding["severity"] for finding in summary["findings"]} <= {"warning"}
 
 
 def test_features_match_a_transformer_bridge(real):
@@ -75,13 +76,19 @@ def test_no_example_shows_the_answer_for_a_token(real, probe_name):
     assert probe_name != "echo" or len(probe.tail_ids) <= 2
 
 
-def test_gpt2s_famous_tokens_are_undertrained_glitches(cli):
-    summary = cli.json("scan", GPT2, "--ids", "30905,42089,262,447")
+def test_gpt2s_famous_tokens_are_glitches_and_those_that_work_in_text_are_not(cli):
+    summary = cli.json("scan", GPT2, "--ids", "30905,42089,262,447,2941,1776,22145")
     rows = [row for row in cli.rows(summary["run"]) if row["failed"] is not None]
-    assert [(row["text"], row["verdict"], row["undertrained"]) for row in rows] == [
-        (" the", "normal", False),
-        ("rawdownload", "glitch", True),
-        (" TheNitrome", "glitch", True),
+    assert [(row["text"], row["verdict"], row["undertrained"], row["cause"]) for row in rows] == [
+        (" the", "normal", False, None),
+        (");", "fragile", False, None),
+        ("ccording", "fragile", False, None),
+        (" warns", "fragile", False, None),
+        ("rawdownload", "glitch", True, "untrained"),
+        (" TheNitrome", "glitch", True, "untrained"),
+    ]
+    assert [(f["kind"], f["severity"], sorted(f["ids"])) for f in summary["findings"]] == [
+        ("broken-tokens", "warning", [30905, 42089])
     ]
 
 

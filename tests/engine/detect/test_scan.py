@@ -92,7 +92,7 @@ def test_a_model_that_repeats_nothing_stops_at_the_control_check(cli, tokenizer,
     assert cli.json("runs") == []
 
     result = cli("scan", tmp_path / "random", "--skip-control")
-    assert "passes 0% of common words" in result.out.splitlines()[0]
+    assert "passes 0% of common words" in result.out
     assert cli.json("runs")[0]["counts"]["glitch"] == 0  # no fit confirmation probe
 
 
@@ -115,7 +115,8 @@ def test_tokens_beyond_the_matrix_are_reported_and_not_run(cli, tokenizer, tmp_p
     tiny.random_model(tmp_path / "short", tokenizer, rows=rows)
     summary = cli.json("scan", tmp_path / "short", "--skip-control")
     assert column(cli.rows(summary["run"]), "id") == list(range(rows))
-    assert f"3 ids beyond the embedding matrix ({rows} to {rows + 2})" in " ".join(summary["notes"])
+    [finding] = [found for found in summary["findings"] if found["kind"] == "ids-beyond-matrix"]
+    assert (finding["severity"], finding["ids"]) == ("warning", [rows, rows + 1, rows + 2])
 
 
 def test_zero_and_identical_rows_are_undertrained_with_finite_scores(cli, copier, own_copier):
@@ -127,14 +128,6 @@ def test_zero_and_identical_rows_are_undertrained_with_finite_scores(cli, copier
     rows = cli.rows(cli.json("scan", own_copier, *SMALL_BLOCKS)["run"])
     assert all(rows[i]["undertrained"] and rows[i]["failed"] for i in copier.untrained)
     assert all(row["score"] is not None for row in rows if row["failed"] is not None)
-
-
-def test_an_untrained_chat_marker_leads_the_summary(cli, own_copier):
-    change_weights(own_copier, lambda weights: weights[EMBEDDINGS][1].zero_())
-    first_line = cli("scan", own_copier).out.splitlines()[0]
-    assert "chat template" in first_line and "<|turn|>" in first_line
-    marker = cli.rows(own_copier)[1]
-    assert (marker["verdict"], marker["undertrained"]) == ("untestable", True)
 
 
 def test_an_unreachable_token_is_tested_by_id(cli, copier, own_copier):
@@ -152,15 +145,6 @@ def test_sampling_and_penalties_in_the_generation_config_are_ignored(cli, own_co
     (own_copier / "generation_config.json").write_text(json.dumps(config))
     rows = cli.rows(cli.json("scan", own_copier)["run"])
     assert column(rows, "reply") == column(cli.rows(finished_run), "reply")
-
-
-def test_nan_never_becomes_a_verdict(cli, copier, own_copier):
-    token = copier.untrained[0]
-    change_weights(own_copier, lambda weights: weights[EMBEDDINGS][token].fill_(torch.nan))
-    result = cli("scan", own_copier)
-    assert (result.code, "NaN" in result.err) == (3, True)
-    assert cli.json("runs")[0]["state"] == "failed"
-    assert cli.rows(own_copier)[token]["verdict"] == "unchecked"
 
 
 def test_running_out_of_memory_halves_the_batch(cli, copier, finished_run, monkeypatch):

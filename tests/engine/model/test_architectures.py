@@ -9,10 +9,10 @@ import torch
 
 from engine.detect import control
 from engine.detect.features import FeatureReader, available_features
-from engine.detect.prompts import compile_probe
 from engine.model.decoding import Decoder
 from engine.model.forward import PATHS, choose_path
 from engine.model.hook_points import HookPoints
+from engine.model.prompts import compile_probe
 from engine.model.tokens import read_vocabulary
 from engine.repair import losses, scorecard, treatment, workshop, writing
 from engine.repair.patch import leading_rows

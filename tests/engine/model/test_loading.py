@@ -12,13 +12,12 @@ from transformers import AutoModelForCausalLM, BertConfig, BitsAndBytesConfig, T
 
 from engine.model import hardware
 from tests import tiny
-from tests.helpers import start
+from tests.helpers import edit_json, load, start
 from tests.reference import Reference
 
 
 def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    edit_json(folder / "config.json", **changes)
 
 
 @pytest.mark.parametrize("config", [BertConfig(), T5Config()], ids=["bert", "t5"])
@@ -73,6 +72,33 @@ def test_a_lora_adapter_is_scanned_on_its_base(cli, own_copier, tmp_path):
     assert "merge it" in cli.refusal("fix", run, "--tokens", "failed", "--save", tmp_path / "out")
     edit_config(own_copier, rms_norm_eps=1e-4)
     assert "has changed" in cli.refusal("fix", run, "--tokens", "failed")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("options", "added"),
+    [
+        ({"target_modules": ["embed_tokens", "lm_head"]}, 0),
+        ({"target_modules": ["embed_tokens"]}, 7),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}, 7),
+        ({"target_modules": ["q_proj"], "trainable_token_indices": [70, 71]}, 7),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapters_own_rows_are_judged(tmp_path, tokenizer, options, added, tied):
+    tiny.random_model(tmp_path / "base", tokenizer, tie_word_embeddings=tied)
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(base.config.vocab_size + added)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, **options)).eval()
+    for weight in adapted.parameters():
+        weight.data += weight.requires_grad * 0.1 * torch.randn_like(weight)
+    adapted.save_pretrained(tmp_path / "lora")
+    model, ids = load(tmp_path / "lora", device="cpu"), torch.arange(base.config.vocab_size)
+    with torch.no_grad():
+        torch.testing.assert_close(model.embeddings, adapted.get_input_embeddings()(ids))
+        prompt = ids[None, [70, 5, -1, 71]]
+        logits = model.module(prompt).logits
+        torch.testing.assert_close(logits, adapted(prompt).logits, atol=1e-4, rtol=1e-4)
 
 
 def test_a_quantized_checkpoint_is_scanned_as_it_is(cli, tmp_path, tokenizer):

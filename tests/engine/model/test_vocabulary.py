@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from engine.detect.prompts import compile_probe
 from engine.model.indicator import embedding_indicator
+from engine.model.prompts import compile_probe
 from engine.model.tokens import read_vocabulary
 from profiles.probe import load_probe
 from tests import tiny
@@ -98,3 +98,19 @@ def test_a_tokenizer_of_250000_entries(cli, tmp_path):
     tested = [row for row in rows if row["failed"] is not None]
     expected = Reference(tmp_path).failed(summary["probe"], [row["id"] for row in tested])
     assert [row["failed"] for row in tested] == expected != []
+
+
+def test_special_added_tokens_and_listed_stop_ids_are_control(own_copier):
+    assert [vocabulary_of(SMOL).reasons.get(token) for token in range(17)] == ["control"] * 17
+    (own_copier / "generation_config.json").write_text('{"eos_token_id": [0, 300]}')
+    vocabulary = read_vocabulary(load(own_copier))
+    assert (vocabulary.reasons[300], vocabulary.roles[300]) == ("control", ["stop"])
+
+
+def test_a_tekken_file_changes_nothing_though_mistral_common_is_installed(tmp_path, tokenizer):
+    tiny.random_model(tmp_path, tokenizer, "mistral")
+    without = read_vocabulary(load(tmp_path))
+    tekken = files("mistral_common") / "data" / "tekken_240911.json"
+    (tmp_path / "tekken.json").write_bytes(tekken.read_bytes())
+    beside = read_vocabulary(load(tmp_path))
+    assert (beside.texts, beside.reasons) == (without.texts, without.reasons)

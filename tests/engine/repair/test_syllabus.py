@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.detect.control import control_words
-from engine.detect.prompts import compile_probe
+from engine.model.prompts import compile_probe
 from engine.model.tokens import read_vocabulary
 from engine.repair import syllabus
 from profiles.probe import load_probe

@@ -4,6 +4,7 @@ from transformers import PreTrainedTokenizerBase
 
 from engine.errors import InputError, first_line
 from engine.model.loading import LanguageModel
+from engine.model.markers import ANSWER, id_list, render_chat, try_render_chat
 from engine.model.tokens import decode, encode
 from engine.probe import Probe
 from profiles.probe import SLOT, ProbeSpec
@@ -12,15 +13,14 @@ from profiles.probe import SLOT, ProbeSpec
 def compile_probe(spec: ProbeSpec, model: LanguageModel) -> Probe:
     tokenizer = model.tokenizer
     head, tail = _prompt(spec, tokenizer).split(SLOT)
-    head_ids, tail_ids = _encode_head(tokenizer, head), encode_tail(tokenizer, tail)
-    stops = model.module.generation_config.eos_token_id
-    eos_ids = {tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
+    head_ids, tail_ids = encode_head(model, head), encode_tail(tokenizer, tail)
+    eos_ids = {*id_list(tokenizer.eos_token_id), *model.markers.stop_ids}
     head_text, whole = decode(tokenizer, [head_ids, head_ids + tail_ids])
     probe = Probe(
         name=spec.name,
         head_ids=head_ids,
         tail_ids=tail_ids,
-        eos_ids=sorted(index for index in eos_ids if index is not None),
+        eos_ids=sorted(eos_ids),
         max_new_tokens=spec.max_new_tokens,
         match=spec.match,
         head_text=head_text,
@@ -35,34 +35,37 @@ def _prompt(spec: ProbeSpec, tokenizer: PreTrainedTokenizerBase) -> str:
         return spec.template + spec.prefill
     if not tokenizer.chat_template:
         return f"{spec.template}\n{spec.prefill}"
+    return chat_prompt(tokenizer, spec.template) + spec.prefill
+
+
+def chat_prompt(tokenizer: PreTrainedTokenizerBase, message: str) -> str:
+    """A user's message in the chat template, up to where the text of the answer begins."""
     try:
-        prompt = str(
-            tokenizer.apply_chat_template(
-                [{"role": "user", "content": spec.template}],
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=False,
-            )
-        )
-        if prompt.count(SLOT) != 1:
+        prompt = render_chat(tokenizer, {"user": message})
+        if prompt.count(SLOT) != message.count(SLOT):
             raise ValueError("it does not write the user's message once")
     except Exception as error:
         raise InputError(
-            f"Probe {spec.name} needs the model's chat template, which fails "
-            f"({first_line(error)}). Use --probe echo, which needs none."
+            f"This probe needs the model's chat template, which fails ({first_line(error)}). "
+            "Use --probe echo, which needs none."
         ) from error
+    # A template may leave it to the model to open a channel, as gpt-oss's does.
+    answered = try_render_chat(tokenizer, {"user": message, "assistant": ANSWER})
+    opened = answered.rpartition(ANSWER)[0]
+    if opened.startswith(prompt) and opened.removeprefix(prompt).strip():
+        return opened
     if prompt.rstrip().endswith("<think>"):  # some templates think whatever they are told
         prompt += "\n</think>\n\n"
-    return prompt + spec.prefill
+    return prompt
 
 
-def _encode_head(tokenizer: PreTrainedTokenizerBase, head: str) -> list[int]:
-    """Begins with exactly one BOS where the tokenizer or the chat template adds one."""
+def encode_head(model: LanguageModel, head: str) -> list[int]:
+    """Begins with the model's start tokens, exactly once."""
+    tokenizer, start_ids = model.tokenizer, model.markers.start_ids
     [ids] = encode(tokenizer, [head])
-    bos = tokenizer.bos_token_id
-    if tokenizer.encode("a")[0] == bos and ids[:1] != [bos]:
-        return [bos, *ids]
-    return ids or [bos if bos is not None else tokenizer.eos_token_id]
+    if ids[: len(start_ids)] != start_ids:
+        ids = start_ids + ids
+    return ids or id_list(tokenizer.bos_token_id) or id_list(tokenizer.eos_token_id)
 
 
 def encode_tail(tokenizer: PreTrainedTokenizerBase, tail: str) -> list[int]:
@@ -75,8 +78,7 @@ def encode_tail(tokenizer: PreTrainedTokenizerBase, tail: str) -> list[int]:
 
 
 def _require_runnable(probe: Probe, model: LanguageModel) -> None:
-    limit = getattr(model.config, "max_position_embeddings", None)
-    if limit and probe.longest > limit:
+    if probe.longest > (limit := model.context_length):
         raise InputError(
             f"Probe {probe.name} takes {probe.longest} positions with its reply, and this model "
             f"has {limit}. Use a probe with a shorter template or fewer max_new_tokens."

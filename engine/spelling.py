@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 
-from engine.runs.results import Results
+from engine.vocabulary import Flags, Vocabulary
 
 LONGEST_PIECE = 24  # characters
 
 
 class Speller:
-    def __init__(self, results: Results, encode: Callable[[str], list[int]]) -> None:
-        vocabulary = results.vocabulary
-        unfit = results.failed | vocabulary.looks_untrained | vocabulary.unreachable
+    def __init__(
+        self, vocabulary: Vocabulary, unfit: Flags, encode: Callable[[str], list[int]]
+    ) -> None:
+        """No spelling uses an `unfit` token, or one that looks untrained."""
+        unfit = unfit | vocabulary.looks_untrained | vocabulary.unreachable
         self._texts, self._encode = vocabulary.texts, encode
         self._healthy = {
             text: token

@@ -1,0 +1,1 @@
+"""Why a token is broken, and what is wrong with the model as a whole."""

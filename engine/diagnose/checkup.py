@@ -1,0 +1,138 @@
+"""What is checked before any token is: the tokenizer, the rows that spoil every reply, the control
+tokens, and whether a chat model stops."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from engine import findings
+from engine.diagnose import intrusion, stopping, tokenizer_fit
+from engine.diagnose.examiner import Examiner
+from engine.diagnose.running_text import COMES_BACK
+from engine.diagnose.spelling_test import READS_ABOVE, WRITES_ABOVE
+from engine.diagnosis import Cause, Checkup, Diagnosis, Finding
+from engine.errors import InputError, JobError
+from engine.model.decoding import Decoder
+from engine.model.loading import LanguageModel
+from engine.progress import Reporter
+from engine.steps import Steps
+from engine.vocabulary import Vocabulary
+
+CONTROL_WORDS = 10
+FIT_SHARE = 0.7  # of those, for a test to be used
+REPLY_ROOM = 32
+
+
+def warm_up(model: LanguageModel, ids: list[int], reporter: Reporter) -> None:
+    """The model's first pass. If it fails on NaN, a weight that holds one is the finding."""
+    longest = min(len(ids) + REPLY_ROOM, model.context_length)
+    ids = [token for token in ids if token < model.rows][: longest - 2]
+    try:
+        model.forward.check(ids, longest)
+    except JobError as error:
+        weights = model.module.named_parameters()
+        spoiled = [n for n, w in weights if w.is_floating_point() and not w.isfinite().all()]
+        if not spoiled:
+            raise
+        reporter.update(findings=(findings.non_finite_weights(spoiled),))
+        raise InputError("No token can be judged with these weights.") from error
+
+
+class Examination:
+    """`check_model`, then `check_tokens`. Between them, probes are chosen with `hijackers`
+    suppressed. The reporter has the findings so far, in case the scan stops there."""
+
+    def __init__(
+        self, name: str, model: LanguageModel, vocabulary: Vocabulary, reporter: Reporter
+    ) -> None:
+        self._name, self._model, self._vocabulary = name, model, vocabulary
+        self._reporter = reporter
+        self.checkup = Checkup()
+        self.hijackers: list[int] = []
+        self._has_examiner = False
+
+    def check_model(self, scan_anyway: bool) -> Steps[None]:
+        model = self._model
+        self._add_causes(model.non_finite_ids, "non-finite")
+        if garbled := tokenizer_fit.round_trip_findings(model):
+            self._update(findings=garbled)
+            if not scan_anyway:
+                raise InputError("No token can be judged through this tokenizer.")
+            return
+        taken = yield from intrusion.probability_taken(model)
+        if taken is not None:
+            order = np.argsort(-taken, kind="stable")
+            self.hijackers = order[taken[order] > intrusion.HIJACKS_ABOVE].tolist()
+            self._update(frequent_ids=order[taken[order] > intrusion.FREQUENT_ABOVE].tolist())
+            reasons, frequent = self._vocabulary.reasons, self.checkup.frequent_ids
+            padding = [token for token in frequent if reasons.get(token) == "padding"]
+            self._add_causes([*self.hijackers, *padding], "intrusive")
+        answers = yield from stopping.ask_questions(model, self.hijackers)
+        stops = stopping.stop_findings(model, answers)
+        explained = [answer.end_id for answer in answers if answer.end_id is not None]
+        self._update(
+            answers=answers, findings=[*stops, *tokenizer_fit.marker_findings(model, explained)]
+        )
+
+    @property
+    def can_judge(self) -> bool:
+        """Whether a failure would be the fault of the weights."""
+        return not tokenizer_fit.round_trip_findings(self._model)
+
+    def check_tokens(self, confirmation: list[Decoder], words: list[int]) -> Steps[Examiner]:
+        """`words` are common ones."""
+        examiner = Examiner(self._vocabulary, confirmation, words, self.checkup)
+        self._has_examiner = True
+        yield from self._check_tests(examiner, words[:CONTROL_WORDS])
+        examiner.checkup = self.checkup
+        written = {answer.end_id for answer in self.checkup.answers if answer.end_id is not None}
+        diagnoses = yield from examiner.examine_control_tokens(written)
+        # An intruder spoils other tokens' replies, so it is looked for outside --ids too.
+        frequent = [t for t in self.checkup.frequent_ids if t not in self._vocabulary.reasons]
+        examined = yield from examiner.examine({t: [] for t in sorted(examiner.suspects(frequent))})
+        diagnoses |= {t: found for t, found in examined.items() if found.cause == "intrusive"}
+        self._update(diagnoses=self.checkup.diagnoses | diagnoses)
+        examiner.checkup = self.checkup
+        return examiner
+
+    def notes(self) -> list[str]:
+        """What was not tested, or not as the model is."""
+        checkup, notes = self.checkup, []
+        if self.hijackers:
+            notes.append("Tokens that take over every reply are suppressed in the probes.")
+        if self._model.tokenizer.chat_template and not checkup.answers:
+            notes.append("The chat template cannot be run, so there was no stop check.")
+        if not self._has_examiner:
+            return [*notes, "No confirmation probe can be used, so failures stay fragile."]
+        if not checkup.running_text_fits:
+            notes.append("The model cannot copy in running text, so only probes confirm failures.")
+        if not checkup.spelling_test_fits:
+            notes.append("The model does not know spellings, so causes rest on the weights.")
+        return notes
+
+    def _check_tests(self, examiner: Examiner, words: list[int]) -> Steps[None]:
+        """As with a probe, a test that common words fail says nothing about tokens."""
+
+        def fits(passes: list[bool]) -> bool:
+            return sum(passes) >= FIT_SHARE * max(len(passes), 1)
+
+        in_text = yield from examiner.running_text.test(words, most_carriers=1)
+        reading = yield from examiner.spelling_test.reading(words)
+        writing = yield from examiner.spelling_test.writing(words)
+        spelled = [reading[t] >= READS_ABOVE and writing[t] >= WRITES_ABOVE for t in writing]
+        self._update(
+            running_text_fits=fits([found.probability >= COMES_BACK for found in in_text.values()]),
+            spelling_test_fits=fits(spelled),
+        )
+
+    def _add_causes(self, tokens: Iterable[int], cause: Cause) -> None:
+        added = dict.fromkeys(tokens, Diagnosis(cause=cause))
+        self._update(diagnoses=self.checkup.diagnoses | added)
+
+    def _update(self, **changes: object) -> None:
+        self.checkup = self.checkup.model_copy(update=changes)
+        causes = {t: found.cause for t, found in self.checkup.diagnoses.items() if found.cause}
+        found: list[Finding] = findings.collect(
+            self.checkup.findings, causes, self._vocabulary, self._name
+        )
+        self._reporter.update(findings=tuple(found))

@@ -1,0 +1,92 @@
+"""Reads a number off the logits after each of many short prompts that begin alike."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.errors import JobError
+from engine.model.batching import rows_per_pass
+from engine.model.forward import require_finite
+from engine.model.hardware import is_out_of_memory
+from engine.model.loading import LanguageModel
+from engine.model.rows import Head
+from engine.steps import Steps
+
+CACHED_LOGITS = 1 << 18  # that a CPU normalises without leaving its cache
+
+# (logits [rows, vocabulary], a token for each row) -> [rows]
+Measure = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]  # after the head
+    answer: list[int]  # each of these is measured, with those before it given
+
+
+class Passes:
+    def __init__(self, model: LanguageModel, suppressed_ids: list[int], most_rows: int) -> None:
+        self._model, self._suppressed_ids, self._most_rows = model, suppressed_ids, most_rows
+        self._heads: dict[tuple[int, ...], Head] = {}
+
+    def measure(
+        self, head_ids: list[int], prompts: list[Prompt], measure: Measure
+    ) -> Steps[list[float]]:
+        """For each prompt, the sum over its answer."""
+        by_shape = defaultdict(list)
+        for number, prompt in enumerate(prompts):
+            by_shape[len(prompt.ids), len(prompt.answer)].append(number)
+        sums: dict[int, float] = {}
+        for (given, answered), waiting in by_shape.items():
+            head = self._head(head_ids, given + answered)
+            fitting = rows_per_pass(self._model, head, len(head_ids), given + answered, answered)
+            while batch := waiting[: min(fitting, self._most_rows)]:
+                try:
+                    found = self._pass(head, [prompts[number] for number in batch], measure)
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    if len(batch) == 1:
+                        raise JobError("Out of memory for one token. Free some.") from error
+                    self._most_rows = len(batch) // 2
+                    continue
+                sums.update(zip(batch, found, strict=True))
+                waiting = waiting[len(batch) :]
+                yield
+        return [sums[number] for number in range(len(prompts))]
+
+    def logits(self, head_ids: list[int], prompts: list[list[int]]) -> Steps[Tensor]:
+        """[prompts, vocabulary] on the CPU, in no order. For a few prompts only."""
+        seen = []
+
+        def keep(logits: Tensor, tokens: Tensor) -> Tensor:
+            seen.append(logits.float().cpu())
+            return tokens
+
+        yield from self.measure(head_ids, [Prompt(ids, ids[-1:]) for ids in prompts], keep)
+        return torch.cat(seen)
+
+    def _head(self, ids: list[int], positions: int) -> Head:
+        self._model.forward.check(ids, len(ids) + positions)
+        if tuple(ids) not in self._heads:
+            self._heads[tuple(ids)] = self._model.forward.head(ids)
+        return self._heads[tuple(ids)]
+
+    @torch.inference_mode()
+    def _pass(self, head: Head, prompts: list[Prompt], measure: Measure) -> list[float]:
+        device = self._model.device
+        ids = torch.tensor([prompt.ids + prompt.answer[:-1] for prompt in prompts], device=device)
+        answers = torch.tensor([prompt.answer for prompt in prompts], device=device)
+        logits = head.start(len(ids)).run(ids, answers.shape[1]).flatten(0, 1)
+        require_finite(logits.amax(-1))
+        logits[:, self._suppressed_ids] = -torch.inf
+        return measure(logits, answers.flatten()).view(answers.shape).sum(1).tolist()
+
+
+def logprobs_of(logits: Tensor, tokens: Tensor) -> Tensor:
+    size = len(logits) if logits.is_cuda else CACHED_LOGITS // logits.shape[1] + 1
+    parts = zip(logits.split(size), tokens[:, None].split(size), strict=True)
+    return torch.cat([part.log_softmax(-1).gather(1, token)[:, 0] for part, token in parts]).float()
