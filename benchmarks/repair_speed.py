@@ -27,7 +27,7 @@ def seconds_per_token(method, blocks):
 
 
 def main(run, count=32):
-    results, job, settings = Results(find_run(run)), Job(Held()), FixSettings()
+    results, job, settings = Results(find_run(run)), Job(Held()), FixSettings(tokens="failed")
     workshop = Workshop(finish(model_of(results.run, Settings(), job)), results, [], job)
     method = EmbeddingMethod(workshop, Fix(results.run, "benchmark"), settings)
     trained = [t for t in tokens_to_fix(results, settings) if not results.undertrained[t]]

@@ -129,7 +129,7 @@ class ReplayingRows:
         return self.rows.advance(ids).scatter_(1, ahead[:, :1], 50)
 
     def run(self, ids, last):
-        return self.advance(ids)[:, None]
+        return self.advance(ids)[:, None].repeat(1, last, 1)
 
     def keep(self, order):
         self.rows.keep(order)

@@ -7,6 +7,7 @@ import numpy as np
 
 from engine import findings
 from engine.diagnose import intrusion, stopping, tokenizer_fit
+from engine.diagnose.control_tokens import examine_control_tokens
 from engine.diagnose.examiner import Examiner
 from engine.diagnose.running_text import COMES_BACK
 from engine.diagnose.spelling_test import READS_ABOVE, WRITES_ABOVE
@@ -86,10 +87,11 @@ class Examination:
         yield from self._check_tests(examiner, words[:CONTROL_WORDS])
         examiner.checkup = self.checkup
         written = {answer.end_id for answer in self.checkup.answers if answer.end_id is not None}
-        diagnoses = yield from examiner.examine_control_tokens(written)
+        diagnoses = yield from examine_control_tokens(examiner, written)
         # An intruder spoils other tokens' replies, so it is looked for outside --ids too.
         frequent = [t for t in self.checkup.frequent_ids if t not in self._vocabulary.reasons]
-        examined = yield from examiner.examine({t: [] for t in sorted(examiner.suspects(frequent))})
+        suspects = sorted(examiner.hints.odd_outputs(frequent))
+        examined = yield from examiner.examine({token: [] for token in suspects})
         diagnoses |= {t: found for t, found in examined.items() if found.cause == "intrusive"}
         self._update(diagnoses=self.checkup.diagnoses | diagnoses)
         examiner.checkup = self.checkup

@@ -1,7 +1,8 @@
-"""format-1.tar.xz is a run that version 0.1.0 stored, with what `export` then printed of it:
+"""format-1.tar.xz is a run that version 0.1.0 stored, with its model (the copier of tiny.py,
+in bfloat16) and what `export` then printed:
 
-glitchprober scan openai-community/gpt2 --ids 262,1776,2941,30905,42089 --block-size 2
-glitchprober fix openai-community/gpt2 --ids 42089
+glitchprober scan copier --block-size 256 --sample-rate 0.4 --components 8
+glitchprober fix copier --ids 721
 """
 
 import json
@@ -10,34 +11,38 @@ from pathlib import Path
 
 import pytest
 
-NEW_FIELDS = {"cause": None, "probability": None, "text_probability": None, "role": None}
+from tests.helpers import edit_json
 
 
 @pytest.fixture
 def old_run(home):
     with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
-        archive.extractall(home / "runs", filter="data")
-    return next((home / "runs").iterdir())
+        archive.extractall(home, filter="data")
+    [run] = (home / "runs").iterdir()
+    edit_json(run / "manifest.json", model=str(home / "copier"))
+    return run
 
 
-def assert_exports_as_it_did(cli, run):
-    then = [json.loads(line) for line in (run / "exported.jsonl").read_text().splitlines()]
-    now = cli.rows(run)
-    assert [now[row["id"]] for row in then] == [row | NEW_FIELDS for row in then]
-    assert (now[2941]["text"], now[2941]["verdict"]) == ("ccording", "glitch")
+def exported_then(home):
+    return [json.loads(line) for line in (home / "exported.jsonl").read_text().split("\n")[:-1]]
 
 
-def test_it_opens_whole_with_its_old_meaning(cli, old_run):
-    assert_exports_as_it_did(cli, old_run)
+def test_it_opens_whole_with_its_old_meaning(cli, old_run, home):
+    then, now = exported_then(home), cli.rows(old_run)
+    assert [{field: row[field] for field in then[0]} for row in now] == then
+    assert {(row["cause"], row["probability"]) for row in now} == {(None, None)}
     [finding] = cli.json("resume", old_run)["findings"]
-    assert (finding["kind"], sorted(finding["ids"])) == ("broken-tokens", [30905, 42089])
+    undertrained = [row["id"] for row in then if row["undertrained"]]
+    assert (finding["kind"], sorted(finding["ids"])) == ("broken-tokens", undertrained)
     report = cli("export", old_run, "--format", "md").out
-    assert "scan with --fresh" in report and "1 of 1 glitch tokens patched" in report
+    assert "scan with --fresh" in report and "of 1 glitch tokens patched" in report
 
 
-def test_it_resumes_with_its_old_meaning(cli, old_run):
-    for chunk in sorted(old_run.glob("chunks/labels-*"))[1:]:
+def test_it_resumes_with_its_old_meaning(cli, old_run, home):
+    for chunk in old_run.glob("chunks/labels-*"):
         chunk.unlink()
-    assert cli.json("runs")[0]["counts"]["glitch"] < 4
+    assert cli.json("runs")[0]["counts"]["glitch"] == 0
     assert cli.json("resume", old_run)["state"] == "finished"
-    assert_exports_as_it_did(cli, old_run)
+    verdicts = [(row["verdict"], row["cause"]) for row in cli.rows(old_run)]
+    assert verdicts == [(row["verdict"], None) for row in exported_then(home)]
+    assert ("glitch", None) in verdicts

@@ -1,0 +1,52 @@
+"""What the two embedding matrices suggest about a token, beyond the vocabulary's indicators."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from engine.diagnose.noise import NoiseTest
+from engine.model.loading import LanguageModel
+from engine.vocabulary import Vocabulary
+
+
+class RowHints:
+    def __init__(self, model: LanguageModel, vocabulary: Vocabulary) -> None:
+        self._model, self._vocabulary = model, vocabulary
+
+    def is_one_row(self, token: int) -> bool:
+        """By the values, since a model may have been untied."""
+        rows = self._model.embeddings[token], self._model.output_embeddings[token]
+        return torch.equal(*(row.cpu() for row in rows))
+
+    def noisy_outputs(self, tokens: list[int]) -> set[int]:
+        return self._output_noise.noisy(tokens)
+
+    def noisy_on_both_sides(self, tokens: list[int]) -> set[int]:
+        noisy = self.noisy_outputs(tokens)
+        if noisy and not self._model.is_tied:
+            noisy &= NoiseTest(self._model.embeddings).noisy(tokens)
+        return noisy
+
+    def odd_outputs(self, tokens: list[int]) -> set[int]:
+        """Those whose output row looks untrained, or like noise."""
+        looks_untrained = self._vocabulary.output_looks_untrained
+        return {token for token in tokens if looks_untrained[token]} | self.noisy_outputs(tokens)
+
+    def twins(self, token: int) -> list[int]:
+        """All the tokens that have this one's input row, itself among them."""
+        is_candidate = self._vocabulary.indicator == 0  # as for every copy
+        if not is_candidate[token]:
+            return [token]
+        rows, candidates = self._model.embeddings, np.flatnonzero(is_candidate)
+        is_same = (rows[candidates] == rows[token]).all(1).cpu().numpy()
+        return [int(twin) for twin in candidates[is_same]]
+
+    def was_copied(self, token: int) -> bool:
+        """Whether later tokens have copies of this one's row, and it is not zero."""
+        twins = self.twins(token)
+        return len(twins) > 1 and twins[0] == token and bool(self._model.embeddings[token].any())
+
+    @cached_property
+    def _output_noise(self) -> NoiseTest:
+        return NoiseTest(self._model.output_embeddings)
