@@ -5,6 +5,10 @@ class InputError(Exception):
     """What the user asked for cannot be done. The message names the cause and the way out."""
 
 
+class NothingToSave(InputError):
+    """A fix is finished, and has no patch to put into a model."""
+
+
 class JobError(Exception):
     """A job could not go on. What it had finished is kept."""
 

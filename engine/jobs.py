@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 
-from engine.errors import InputError, JobError
+from engine.check.keep import read_keep_files
+from engine.errors import InputError, JobError, NothingToSave
 from engine.model.source import Source, resolve
 from engine.progress import Progress
 from engine.runs import catalog
@@ -15,7 +16,6 @@ from engine.runs.folder import Run
 from engine.runs.results import Results
 from engine.settings import EXECUTION_SETTINGS, FixSettings, Settings, make_settings
 from engine.steps import POLL_SECONDS, Steps
-from engine.texts import read_keep_files
 from engine.trial import Question
 from engine.worker import Interrupted, Job
 from profiles.probe import SLOT, ProbeSpec, load_probe
@@ -79,7 +79,7 @@ def fix(
         job.note(
             f"The scan is unfinished, so this repairs the {len(tokens):,} tokens found so far."
         )
-    plan = FixPlan(settings=settings, tokens=tokens, keep=read_keep_files(keep))
+    plan = FixPlan(settings=settings, tokens=tokens, keep=read_keep_files(keep, run))
     pending = PendingFix(plan=plan, save=str(typed_path(save).resolve()) if save else None)
     yield from _fix_or_follow(results, pending, execution_settings(run, execution), job)
     return Fix(run, plan.name)
@@ -200,8 +200,9 @@ def _fix_or_follow(
 
         try:
             yield from fixing.run_fix(results, plan, folder, execution, job)
-        except InputError:
-            if not is_pending:  # it could not start, so there is nothing to resume
+        except InputError as error:
+            # If it could not start, or is over, there is nothing to resume.
+            if not is_pending or isinstance(error, NothingToSave):
                 run.pending_fix.unlink()
             raise
         run.pending_fix.unlink()

@@ -11,9 +11,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Literal
 
-from engine.errors import InputError
-from profiles.reading import typed_path
-
 Purpose = Literal["hold", "score"]
 
 # From each module, so that many authors and subjects are in the mix.
@@ -25,7 +22,6 @@ PACKAGES = (
 LIBRARIES = ("huggingface_hub", "numpy", "rich", "sklearn", "transformers")
 LIBRARY_MODULES, LIBRARY_CHARACTERS = 100, 8_000  # of each
 PIECE_CHARACTERS = 4_000
-MAX_KEEP_BYTES = 64 << 20
 
 
 def real_texts(purpose: Purpose) -> dict[str, list[str]]:
@@ -62,25 +58,6 @@ def _some_modules(package: str) -> list[Path]:
 def _endings(modules: list[Path], characters: int) -> list[str]:
     texts = (module.read_text("utf-8", "replace") for module in modules)
     return [piece for text in texts for piece in pieces(text[-characters:])]
-
-
-def read_keep_files(paths: list[Path]) -> list[str]:
-    """The user's own text, on which the model must behave as before."""
-    texts, size = [], 0
-    for path in paths:
-        try:
-            with typed_path(path).open(encoding="utf-8-sig") as file:
-                text = file.read(MAX_KEEP_BYTES - size + 1)  # it may be a pipe, without a size
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        except UnicodeDecodeError as error:
-            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-        if (size := size + len(text)) > MAX_KEEP_BYTES:
-            raise InputError("--keep takes up to 64 MiB of text. Give a sample of it.")
-        if "\0" in text or not text.strip():
-            raise InputError(f"{path} is empty, or is not UTF-8 text.")
-        texts += pieces(text)
-    return texts
 
 
 def pieces(text: str) -> list[str]:

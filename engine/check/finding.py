@@ -1,6 +1,5 @@
 """Tokenizes passages in batches, and reports each occurrence of a run's bad tokens."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from tokenizers.models import BPE
 
 from engine.check.chat import ChatTemplate
 from engine.check.files import files_in, read_file
-from engine.check.passage import Passage, Unreadable
+from engine.check.passage import Passage, Unreadable, line_of, require_utf8
 from engine.check.records import Records
 from engine.errors import InputError
 from engine.runs.results import Results
@@ -23,7 +22,6 @@ CONTEXT = 30  # characters on each side of a hit
 # Offsets cost a little, and tokenizing again costs more: take them at once if hits are this common.
 COMMON_HITS = 0.15
 MOST_NEEDLES = 64
-SURROGATE = re.compile("[\ud800-\udfff]")
 
 Batch = list[tuple[str, Passage]]  # each with its file
 
@@ -102,7 +100,7 @@ class Check:
             records = Records(fields, self._template)
             try:
                 for passage in read_file(file, format_, records):
-                    _require_utf8(passage)
+                    require_utf8(passage)
                     self.characters += len(passage.text)
                     yield file, passage
                 self.files += 1
@@ -136,7 +134,7 @@ class Check:
             start, end = encoding.token_to_chars(index)
             if passage.start <= start < passage.end:
                 context = text[max(start - CONTEXT, 0) : end + CONTEXT]
-                line = _line(passage, start)
+                line = line_of(passage, start)
                 yield Hit(file, line, passage.field, token, self._texts[token], context)
 
 
@@ -149,14 +147,3 @@ def _batches(passages: Iterator[tuple[str, Passage]]) -> Iterator[Batch]:
             yield batch
             batch, size = [], 0
     yield batch
-
-
-def _require_utf8(passage: Passage) -> None:
-    if not passage.text.isascii() and (bad := SURROGATE.search(passage.text)):
-        raise Unreadable(_line(passage, bad.start()), "not UTF-8 text. Save it as UTF-8")
-
-
-def _line(passage: Passage, place: int) -> int:
-    if passage.field is not None:
-        return passage.line
-    return passage.line + passage.text.count("\n", passage.start, place)

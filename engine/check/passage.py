@@ -1,5 +1,6 @@
 """Text as the model would get it, with the place that it came from."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from engine.errors import InputError
 BODY = 1 << 15  # characters of a long text that are tokenized at once
 MARGIN = 512  # and on each side of them, so that the cut changes no token
 LONGEST_VALUE = 1 << 28
+SURROGATE = re.compile("[\ud800-\udfff]")
 TOO_LONG = "a value has more than 268 million characters, the limit"
 
 
@@ -43,3 +45,14 @@ def plain_text(parts: Iterable[str]) -> Iterator[Passage]:
         body = part
     if body:
         yield Passage(line, None, before + body, len(before))
+
+
+def require_utf8(passage: Passage) -> None:
+    if not passage.text.isascii() and (bad := SURROGATE.search(passage.text)):
+        raise Unreadable(line_of(passage, bad.start()), "not UTF-8 text. Save it as UTF-8")
+
+
+def line_of(passage: Passage, place: int) -> int:
+    if passage.field is not None:
+        return passage.line
+    return passage.line + passage.text.count("\n", passage.start, place)

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from engine.errors import JobError
+from engine.errors import JobError, NothingToSave
 from engine.model.hardware import block_flops, is_out_of_memory, used_memory
 from engine.repair import saving
 from engine.repair.activation import ActivationMethod, RuleMethod
@@ -36,8 +36,8 @@ def run_fix(
     results: Results, plan: FixPlan, folder: Path | None, execution: Settings, job: Job
 ) -> Steps[None]:
     model = yield from model_of(results.run, execution, job)
-    if folder:
-        saving.require_savable(model)
+    if folder and plan.settings.method == "embedding":
+        saving.open_checkpoint(model)  # so that it is refused before any work
     fix = Fix(results.run, plan.name)
     fix.write_plan(plan)
     method = METHODS[plan.settings.method](
@@ -54,11 +54,16 @@ def run_fix(
     if scorecard is None:
         scorecard = yield from score(method, repairs, patch)
         fix.write_scorecard(scorecard)
+    if folder and not patch.ids:
+        raise NothingToSave(
+            f"None of the {len(repairs):,} tokens could be patched, so {folder} was not written. "
+            "The same command without --save says why."
+        )
     if folder:
         job.stage("save")
         yield
         yield from require_unchanged(results.run)
-        saving.save(patch, fix, scorecard, folder, execution.trust_remote_code)
+        yield from saving.save(patch, fix, scorecard, folder, execution.trust_remote_code, job)
         job.stage("save", 1, 1)
 
 

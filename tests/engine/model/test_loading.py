@@ -69,7 +69,6 @@ def test_a_lora_adapter_is_scanned_on_its_base(cli, own_copier, tmp_path):
         (tmp_path / "lora" / file.name).write_bytes(file.read_bytes())
     run, failures = agrees_with_generate(cli, tmp_path / "lora")
     assert failures > agrees_with_generate(cli, own_copier)[1] + 5
-    assert "merge it" in cli.refusal("fix", run, "--tokens", "failed", "--save", tmp_path / "out")
     edit_config(own_copier, rms_norm_eps=1e-4)
     assert "has changed" in cli.refusal("fix", run, "--tokens", "failed")
 
@@ -109,8 +108,7 @@ def test_a_quantized_checkpoint_is_scanned_as_it_is(cli, tmp_path, tokenizer):
     AutoModelForCausalLM.from_pretrained(folder, quantization_config=four_bits).save_pretrained(
         folder
     )
-    run, _ = agrees_with_generate(cli, folder)
-    assert "quantized" in cli.refusal("fix", run, "--tokens", "failed", "--save", tmp_path / "out")
+    agrees_with_generate(cli, folder)
 
 
 def test_remote_code_runs_only_when_asked(cli, own_copier, tmp_path):
