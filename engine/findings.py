@@ -9,7 +9,7 @@ from engine.diagnosis import Cause, Finding, FindingKind
 from engine.escapes import quoted
 from engine.vocabulary import Vocabulary
 
-NAMED = 4  # tokens in a message
+NAMED = 8  # tokens in a message
 
 
 def collect(

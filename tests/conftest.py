@@ -12,7 +12,7 @@ from hypothesis import settings
 
 from gp_tui.cli import execute
 from tests import tiny
-from tests.helpers import SMALL_BLOCKS, scan_into
+from tests.helpers import EMBEDDINGS, SMALL_BLOCKS, change_weights, scan_into
 
 if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "0")):  # they share the cores
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
@@ -62,6 +62,20 @@ def tokenizer():
 def own_copier(copier, tmp_path):
     """A copy that the test may change."""
     return shutil.copytree(copier.folder, tmp_path / "own-copier")
+
+
+@pytest.fixture
+def wiped_token(copier, own_copier):
+    """A token of `own_copier` whose input row is zero. A fix can patch it."""
+    [token] = copier.tokenizer.encode(" woman")
+    change_weights(own_copier, lambda weights: weights[EMBEDDINGS][token].zero_())
+    return token
+
+
+@pytest.fixture
+def wiped_run(cli, own_copier, wiped_token):
+    """A scan in which that is the only broken token."""
+    return Path(cli.json("scan", own_copier, "--ids", f"{wiped_token},300-340")["run"])
 
 
 @pytest.fixture(scope="session")

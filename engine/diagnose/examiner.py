@@ -125,7 +125,10 @@ class Examiner:
         is_read = bad_output if reading is None else reading >= READS_ABOVE
         if is_read and not bad_input:
             return self.or_intrusive(token, "unspeakable")
-        is_writable = writing is None or writing >= WRITES_ABOVE
+        if writing is None:  # a blank input row points to an accident, a short one to no training
+            is_writable = vocabulary.indicator[token] == 0
+        else:
+            is_writable = writing >= WRITES_ABOVE
         if is_writable and not bad_output and not is_one_row:
             return "unreadable"
         return self.or_intrusive(token, "untrained")

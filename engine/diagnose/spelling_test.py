@@ -55,9 +55,11 @@ class SpellingTest:
             return {}
         if self._usual is None:
             self._usual = yield from self._usual_leans()
-        leans = yield from self._leans(list(spellings.values()), [[token] for token in spellings])
+        answers = [[token] for token in spellings]
+        leans = torch.tensor((yield from self._leans(list(spellings.values()), answers)))
         mean, spread = (values[list(spellings)] for values in self._usual)
-        rises = ((torch.tensor(leans) - mean) / spread).nan_to_num()
+        rises = ((leans - mean) / spread).nan_to_num()
+        rises[leans <= 0] = 0  # however far it rose, most of the vocabulary is still likelier
         return dict(zip(spellings, rises.tolist(), strict=True))
 
     def _usual_leans(self) -> Steps[tuple[Tensor, Tensor]]:

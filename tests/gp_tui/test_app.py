@@ -75,7 +75,7 @@ async def test_a_scan_from_the_name_field_fills_every_pane(copier):
     async with opened(typed=SMALL_BLOCKS) as screen:
         await screen.shows("SmolLM2-135M-Instruct", "Press Enter to scan")
         await screen.enter("#name", copier.folder)
-        await screen.shows("finished", "undertrained", "FAIL")
+        await screen.shows("finished", "untrained", "FAIL")
         assert screen.app.query_one(TokenTable).token in copier.untrained
         await screen.press("1")
         await screen.shows("shared-head path", "echo 100%", "float32")
@@ -98,9 +98,9 @@ async def test_every_pane_explains_itself_while_it_is_empty(size):
 
 async def test_search_filter_sort_and_details(copier, finished_run):
     async with opened(finished_run) as screen:
-        await screen.shows("finished", "undertrained")
+        await screen.shows("finished", "untrained")
         table = screen.app.query_one(TokenTable)
-        await screen.press("f", "f")
+        await screen.press("f")
         await screen.shows("8 shown")
         await screen.press("s", "end")
         assert (table.ids.tolist(), table.token) == (copier.untrained, copier.untrained[-1])
@@ -141,7 +141,7 @@ async def test_bad_input_opens_a_dialog_and_leaves_the_app_usable(
         await screen.shows("copier  finished")
         screen.app.query_one("#runs", OptionList).focus()
         await screen.press("enter")
-        await screen.shows("undertrained")
+        await screen.shows("untrained")
 
 
 async def test_the_settings_form_checks_values_and_passes_them_on(copier):
@@ -174,7 +174,7 @@ async def test_a_crash_in_the_engine_opens_a_dialog_and_the_run_continues(
 
 async def test_pause_continue_and_the_question_on_quitting(copier, slow_blocks):
     async with opened(copier.folder, {"block_size": 1}) as screen:
-        await screen.shows("undertrained")
+        await screen.shows("untrained")
         await screen.press("q")
         assert isinstance(screen.app.screen, Dialog)
         await screen.shows("Keep it running", "Stop it")
@@ -190,9 +190,9 @@ async def test_pause_continue_and_the_question_on_quitting(copier, slow_blocks):
 
 async def test_the_console_repairs_on_the_spot_while_a_scan_runs(copier, slow_blocks):
     async with opened(copier.folder, {"block_size": 1}) as screen:
-        await screen.shows("undertrained")
+        await screen.shows("untrained")
         await screen.press("enter")
-        await screen.shows("Original", "FAIL", "under-trained")
+        await screen.shows("Original", "FAIL", "broken (untrained)")
         assert screen.app.view.is_running
         await screen.enter("#entry", " people")
         await screen.shows('" people"', "pass")
@@ -200,9 +200,9 @@ async def test_the_console_repairs_on_the_spot_while_a_scan_runs(copier, slow_bl
         assert screen.app.query_one("#entry", Input).value.startswith("#")
 
 
-async def test_the_repair_pane_shows_the_scorecard_and_saves(finished_run, tmp_path):
-    async with opened(finished_run) as screen:
-        await screen.shows("finished", "undertrained")
+async def test_the_repair_pane_shows_the_scorecard_and_saves(wiped_run, tmp_path):
+    async with opened(wiped_run) as screen:
+        await screen.shows("finished", "unreadable")
         await screen.press("6")
         await screen.enter("#save", str(tmp_path / "fixed"))
         await screen.shows("embedding:", "held-out probe", "finished")
@@ -211,7 +211,7 @@ async def test_the_repair_pane_shows_the_scorecard_and_saves(finished_run, tmp_p
 
 async def test_the_study_pane_plots_and_saves(finished_run, tmp_path):
     async with opened(finished_run) as screen:
-        await screen.shows("finished", "undertrained")
+        await screen.shows("finished", "untrained")
         await screen.press("7", "enter")
         await screen.shows("Suggested key layers", "Wasserstein distance between")
         await screen.press("w", "i")
@@ -223,7 +223,7 @@ async def test_the_study_pane_plots_and_saves(finished_run, tmp_path):
 async def test_the_data_pane_checks_compares_and_exports(finished_run, tmp_path):
     (tmp_path / "a.txt").write_text("the way\n[/INST] \x1b[2J")
     async with opened(finished_run, size=(160, 40)) as screen:
-        await screen.shows("finished", "undertrained")
+        await screen.shows("finished", "untrained")
         await screen.press("8")
         await screen.enter("#check", str(tmp_path / "a.txt"))
         await screen.shows("2 hits", r'a.txt:2: "\x1b[2J"')

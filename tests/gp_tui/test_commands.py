@@ -10,6 +10,7 @@ from tests import tiny
 from tests.helpers import SMALL_BLOCKS, start
 
 FIELDS = "id text verdict failed undertrained unreachable reason reply score"
+FIELDS += " cause probability text_probability role"
 
 
 def test_the_json_has_the_documented_fields(cli, copier, finished_run):

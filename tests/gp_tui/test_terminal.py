@@ -59,7 +59,7 @@ def test_quitting_can_leave_the_scan_running(cli, copier, terminal):
 
 def test_keys_that_arrive_together_act_in_order(finished_run, terminal):
     app = terminal(finished_run)
-    app.shows("undertrained")
+    app.shows("untrained")
     app.type("5quip\x15 peoq\x7fple\r")  # Ctrl+U and Backspace; q alone would quit
     app.shows('" people"')
     assert app.process.poll() is None
@@ -84,7 +84,7 @@ def test_an_idle_app_sends_nothing_and_colour_follows_the_terminal(finished_run,
     plain = terminal(finished_run, NO_COLOR="1", COLORTERM="")
     sixteen = terminal(finished_run, TERM="xterm", COLORTERM="")
     for app in (plain, sixteen):
-        app.shows("undertrained")
+        app.shows("untrained")
         app.type("5")  # a text field, whose cursor could blink
         app.shows("Original")
     wait_until(lambda: plain.is_silent_for(1.5), patience=15)

@@ -21,6 +21,7 @@ def test_broken_tokens_are_the_default_of_the_other_commands(cli, copier, finish
     rows = cli.rows(finished_run)
     broken = [row["id"] for row in rows if row["cause"]]
     assert set(broken) >= {*copier.untrained, *(r["id"] for r in rows if r["verdict"] == "glitch")}
+    assert {rows[token]["cause"] for token in copier.untrained} == {"untrained"}
     assert set(broken).isdisjoint(copier.fragile)
     (tmp_path / "data.txt").write_text("the zorblax")
     result = cli("check", finished_run, tmp_path / "data.txt")

@@ -137,7 +137,7 @@ def test_saving_is_refused_before_any_work(cli, copier, finished_run, tmp_path):
         (("--save", tmp_path / "notes" / "mine.txt" / "below"), "Cannot create"),
         (("--save", tmp_path / "new", "--method", "rule"), "hooks"),
         (("--keep", tmp_path / "missing.txt"), "Cannot read"),
-        (("--ids", "70"), "no glitch tokens"),
+        (("--ids", "70"), "no broken tokens"),
     ]:
         assert cause in cli.refusal("fix", finished_run, *options)
     assert not (finished_run / "fixes").exists()
@@ -145,28 +145,31 @@ def test_saving_is_refused_before_any_work(cli, copier, finished_run, tmp_path):
 
 
 def test_a_failed_save_leaves_nothing_and_resume_completes_it(
-    cli, finished_run, tmp_path, monkeypatch
+    cli, wiped_run, tmp_path, monkeypatch
 ):
     def full_disk(*_):
         raise OSError(28, os.strerror(28))
 
     (tmp_path / "out").mkdir()
-    command = ("fix", finished_run, "--save", tmp_path / "out" / "fixed")
+    command = ("fix", wiped_run, "--save", tmp_path / "out" / "fixed")
     with monkeypatch.context() as patch:
         patch.setattr("engine.repair.saving._write_note", full_disk)
         assert cli(*command).code == 3
     assert not any((tmp_path / "out").iterdir())
     card = cli.json("resume")
     note = json.loads((tmp_path / "out" / "fixed" / "glitchprober.json").read_text())
-    assert note["patched"] == card["patched"] == cli.json(*command)["patched"]
+    assert note["patched"] == card["patched"] == cli.json(*command)["patched"] != []
 
 
-def test_a_saved_model_keeps_its_dtype_and_generation_config(cli, own_copier, tmp_path):
+def test_a_saved_model_keeps_its_dtype_and_generation_config(
+    cli, own_copier, wiped_token, tmp_path
+):
     AutoModelForCausalLM.from_pretrained(own_copier, dtype=torch.bfloat16).save_pretrained(
         own_copier
     )
     (own_copier / "generation_config.json").write_text('{"temperature": 0.3, "eos_token_id": 0}')
-    card = cli.json("fix", cli.json("scan", own_copier)["run"], "--save", tmp_path / "fixed")
+    run = cli.json("scan", own_copier, "--ids", f"{wiped_token},300-340")["run"]
+    card = cli.json("fix", run, "--save", tmp_path / "fixed")
     for name in ("generation_config.json", "chat_template.jinja", "tokenizer.json"):
         assert (tmp_path / "fixed" / name).read_bytes() == (own_copier / name).read_bytes()
     old, new = (
@@ -174,7 +177,7 @@ def test_a_saved_model_keeps_its_dtype_and_generation_config(cli, own_copier, tm
     )
     assert {tensor.dtype for tensor in new.values()} == {torch.bfloat16}
     changed = (old.pop(name := "model.embed_tokens.weight") != new.pop(name)).any(1)
-    assert changed.nonzero()[:, 0].tolist() == card["patched"]
+    assert changed.nonzero()[:, 0].tolist() == card["patched"] == [wiped_token]
     assert all(torch.equal(old[name], new[name]) for name in old)
 
 

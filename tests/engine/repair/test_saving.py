@@ -105,15 +105,17 @@ def test_a_checkpoint_whose_rows_are_not_the_loaded_ones_is_refused(own_copier):
         open_checkpoint(model)
 
 
-def test_a_saved_folder_keeps_what_the_model_does_not_load(cli, copier, own_copier, tmp_path):
+def test_a_saved_folder_keeps_what_the_model_does_not_load(
+    cli, own_copier, wiped_token, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("engine.repair.losses.WINDOWS", 2)
     extra = torch.arange(8.0).to(torch.float8_e4m3fn)
     change_weights(own_copier, lambda weights: weights.update({"mtp.fc.weight": extra}))
     edit_json(own_copier / "config.json", rope_theta=10000.0)
     (own_copier / "onnx").mkdir()
     for name in ("LICENSE", "README.md", "preprocessor_config.json", "onnx/model.onnx"):
         (own_copier / name).write_text("{}")
-    [token], saved = copier.tokenizer.encode(" woman"), tmp_path / "saved"
-    change_weights(own_copier, lambda weights: weights[EMBEDDINGS][token].zero_())
+    token, saved = wiped_token, tmp_path / "saved"
     run = cli.json("scan", own_copier, "--ids", f"{token},300-340")["run"]
     umask = os.umask(0o027)
     result = cli("fix", run, "--ids", token, "--save", saved, "--json")

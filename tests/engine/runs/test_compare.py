@@ -29,7 +29,7 @@ def test_a_fine_tune_that_breaks_a_token(cli, copier, own_copier, finished_run):
     assert ids(found["unchanged"]) == copier.untrained[:4]
     back = compare(cli, later, finished_run)
     assert (ids(back["gone"]), ids(back["only_second"])) == ([token], copier.untrained[4:])
-    assert 'New (undertrained): " people"' in cli("compare", finished_run, later).out
+    assert 'New (broken): " people"' in cli("compare", finished_run, later).out
 
 
 def test_tokens_are_matched_by_their_bytes(cli, copier, own_copier, finished_run):
