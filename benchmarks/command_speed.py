@@ -52,7 +52,8 @@ def through_commands(model, skipped, home):
     bad = [row["id"] for row in map(json.loads, rows.splitlines()) if row["verdict"] == "glitch"]
     ids = ",".join(map(str, bad[:: len(bad) // FIXED][:FIXED]))
     card = json.loads(timed(f"fix of {FIXED} tokens", "fix", run, "--ids", ids, "--json"))
-    timed("fix --save, after that", "fix", run, "--ids", ids, "--save", f"{home}/fixed")
+    if card["patched"]:
+        timed("fix --save, after that", "fix", run, "--ids", ids, "--save", f"{home}/fixed")
     tokens = card["patched"] + [entry["id"] for entry in card["left_alone"]]
     timed("try", "try", run, "--id", tokens[0])
     return run, tokens

@@ -14,8 +14,8 @@ from engine.spelling import Speller
 from engine.steps import Steps
 from engine.vocabulary import Vocabulary
 
-# Reading plus writing, for a row that looks like noise. A sound row has about 13, and noise 0 ± 2.
-KNOWS_SPELLING_ABOVE = 3.5
+# For a row that looks like noise: its slope, reading and writing together. Noise has 0 ± 2.5.
+TRAINED_ABOVE = 7.0
 FILLERS = 24
 
 Evidence = dict[int, list[Outcome]]  # for each token, its outcome in each probe so far
@@ -73,7 +73,7 @@ class Examiner:
             reading = yield from self.spelling_test.reading(spelled)
             writing = yield from self.spelling_test.writing(spelled)
             knows = {token: reading[token] + writing.get(token, 0) for token in spelled}
-            broken += [t for t in noisy if t in writing and knows[t] < KNOWS_SPELLING_ABOVE]
+            broken += [t for t in noisy if t in writing and noisy[t] + knows[t] < TRAINED_ABOVE]
             broken += [t for t in twins if t != max(twins[t], key=knows.__getitem__)]
 
         causes = {t: self._cause(t, t in noisy, reading.get(t), writing.get(t)) for t in broken}

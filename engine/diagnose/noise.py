@@ -33,12 +33,12 @@ class NoiseTest:
         some = list(range(0, len(matrix), len(matrix) // 64 + 1))
         self._is_telling = len(self._noisy(some)) < TELLING_BELOW * len(some)
 
-    def noisy(self, ids: list[int]) -> set[int]:
-        """Those of `ids` whose rows look like noise."""
-        return set(self._noisy(ids)) if self._is_telling else set()
+    def noisy(self, ids: list[int]) -> dict[int, float]:
+        """Those of `ids` whose rows look like noise, each with its slope: for noise, 0 ± 1."""
+        return self._noisy(ids) if self._is_telling else {}
 
     @torch.no_grad()
-    def _noisy(self, ids: list[int]) -> list[int]:
+    def _noisy(self, ids: list[int]) -> dict[int, float]:
         matrix, width = self._matrix, self._matrix.shape[1]
         tokens = torch.tensor(ids, dtype=torch.long, device=matrix.device)
         rows = normalize(self._without_mean(matrix[tokens]))
@@ -49,15 +49,15 @@ class NoiseTest:
         # The quick test leaves few rows for the slow one, and those leave as they find a neighbour.
         is_left = slopes < SLOPE_BELOW
         for start in range(0, len(matrix), CHUNK_ROWS):
-            tokens, rows = tokens[is_left], rows[is_left]
+            tokens, rows, slopes = tokens[is_left], rows[is_left], slopes[is_left]
             if not len(tokens):
-                return []
+                return {}
             chunk = matrix[start : start + CHUNK_ROWS].float()
             cosines = rows @ chunk.T / self._lengths[start : start + CHUNK_ROWS]
             others = torch.arange(start, start + len(chunk), device=matrix.device)
             cosines.masked_fill_(tokens[:, None] == others, 0)
             is_left = cosines.amax(1) < NEIGHBOUR_ABOVE / width**0.5
-        return tokens[is_left].tolist()
+        return dict(zip(tokens[is_left].tolist(), slopes[is_left].tolist(), strict=True))
 
     def _principal_axes(self, sample: Tensor) -> tuple[Tensor, Tensor]:
         """[width, axes], and the log of their variances, centred and of length 1."""

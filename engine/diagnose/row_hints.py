@@ -19,19 +19,19 @@ class RowHints:
         rows = self._model.embeddings[token], self._model.output_embeddings[token]
         return torch.equal(*(row.cpu() for row in rows))
 
-    def noisy_outputs(self, tokens: list[int]) -> set[int]:
+    def noisy_outputs(self, tokens: list[int]) -> dict[int, float]:
         return self._output_noise.noisy(tokens)
 
     def noisy_on_both_sides(self, tokens: list[int]) -> set[int]:
-        noisy = self.noisy_outputs(tokens)
+        noisy = set(self.noisy_outputs(tokens))
         if noisy and not self._model.is_tied:
-            noisy &= NoiseTest(self._model.embeddings).noisy(tokens)
+            noisy &= set(NoiseTest(self._model.embeddings).noisy(tokens))
         return noisy
 
     def odd_outputs(self, tokens: list[int]) -> set[int]:
         """Those whose output row looks untrained, or like noise."""
         looks_untrained = self._vocabulary.output_looks_untrained
-        return {token for token in tokens if looks_untrained[token]} | self.noisy_outputs(tokens)
+        return {*self.noisy_outputs(tokens), *(token for token in tokens if looks_untrained[token])}
 
     def twins(self, token: int) -> list[int]:
         """All the tokens that have this one's input row, itself among them."""

@@ -103,4 +103,4 @@ def test_noise_stands_out_among_rows_with_structure(seed, size, around_mean):
     rows = topics.repeat(20, 1) + 0.1 * torch.randn(400, 128, generator=random) + 0.3
     rows[:10] = torch.randn(10, 128, generator=random) * size / 20 + rows.mean(0) * around_mean
     noisy = NoiseTest(rows).noisy(list(range(400)))
-    assert noisy <= set(range(10)) and len(noisy) >= 9
+    assert noisy.keys() <= set(range(10)) and len(noisy) >= 9
