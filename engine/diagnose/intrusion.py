@@ -23,19 +23,32 @@ def probability_taken(model: LanguageModel) -> Steps[Floats | None]:
     passages hold. So one intruder hides no other. None if the model cannot follow the text."""
     encoded = (encode_tail(model.tokenizer, text) for text in load_texts().passages)
     passages = [[t for t in ids if t < model.rows][:PASSAGE_TOKENS] for ids in encoded]
-    rivals = torch.tensor(sorted({token for ids in passages for token in ids}), device=model.device)
     head_ids = encode_head(model, "\n")
     model.forward.check(head_ids, len(head_ids) + PASSAGE_TOKENS)
     head = model.forward.head(head_ids)
+    rivals = sorted({token for ids in passages for token in ids})
+    while True:
+        taken, trailing = yield from _read_all(model, head, passages, rivals)
+        fair = [token for token in rivals if taken[token] <= HIJACKS_ABOVE]
+        if len(fair) in (0, len(rivals)):
+            return taken if trailing > FOLLOWS_TEXT_ABOVE else None
+        rivals = fair  # a word of the passages has taken over, and would hide the others
+
+
+def _read_all(
+    model: LanguageModel, head: Head, passages: list[list[int]], rivals: list[int]
+) -> Steps[tuple[Floats, float]]:
+    """Means over all positions: the probability taken, and the share of rivals that trail."""
     taken, trailing = np.zeros(model.rows, dtype=np.float32), 0.0
     for passage in passages:
-        sums, behind = _read(head, torch.tensor(passage, device=model.device), rivals)
+        ids = (torch.tensor(tokens, device=model.device) for tokens in (passage, rivals))
+        sums, behind = _read(head, *ids)
         taken += sums[: model.rows]
         trailing += behind
         yield
     positions = sum(len(passage) - 1 for passage in passages)
     taken /= positions
-    return taken if trailing / positions > FOLLOWS_TEXT_ABOVE else None
+    return taken, trailing / positions
 
 
 @torch.inference_mode()

@@ -91,9 +91,12 @@ def test_rows_that_take_over_are_named_and_no_word_is_blamed(cli, tmp_path):
     gpt2.tokenizer.add_special_tokens({"additional_special_tokens": ["<a>", "<b>", "<c>"]})
     gpt2.model.resize_token_embeddings(len(gpt2.tokenizer), mean_resizing=False)
     written = int(gpt2.model(torch.tensor([[464, 2156]])).logits[0, -1].argmax())
+    # One of the words that intruders are measured against, and stronger than any of them.
+    closed = gpt2.id(" closed")
+    gpt2.outputs[closed] = -gpt2.outputs.mean(0)
     findings, rows = gpt2.scan(cli, tmp_path / "model", words)
-    assert written in findings["intrusive-token"]["ids"]
-    assert set(findings["broken-tokens"]["ids"]) <= {50257, 50258, 50259}
+    assert {written, closed} <= set(findings["intrusive-token"]["ids"])
+    assert set(findings["broken-tokens"]["ids"]) <= {closed, 50257, 50258, 50259}
     assert [rows[word]["verdict"] for word in words] == ["normal"] * 3
 
 
