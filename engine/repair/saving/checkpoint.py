@@ -74,7 +74,7 @@ class Checkpoint:
 
 
 def layer_name(model: LanguageModel, layer: nn.Module) -> str:
-    return next(name for name, module in model.module.named_modules() if module is layer)
+    return next(str(name) for name, module in model.module.named_modules() if module is layer)
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
