@@ -102,6 +102,8 @@ class Examination:
         checkup, notes = self.checkup, []
         if self.hijackers:
             notes.append("Tokens that take over every reply are suppressed in the probes.")
+        if not checkup.frequent_ids:
+            notes.append("The model cannot follow ordinary text, so no intruder was looked for.")
         if self._model.tokenizer.chat_template and not checkup.answers:
             notes.append("The chat template cannot be run, so there was no stop check.")
         if not self._has_examiner:

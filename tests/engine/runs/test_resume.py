@@ -127,7 +127,7 @@ def test_a_resume_uses_the_stored_prompt(cli, own_copier, monkeypatch):
 
 def test_a_run_from_a_newer_version_is_left_alone(cli, finished_run):
     file = finished_run / "manifest.json"
-    file.write_text(file.read_text().replace('"format_version":1', '"format_version":99'))
+    file.write_text(file.read_text().replace('"format_version":2', '"format_version":99'))
     assert "newer glitchprober" in cli.refusal("resume", finished_run)
     assert "newer glitchprober" in cli("runs").err
 
