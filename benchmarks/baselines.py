@@ -11,7 +11,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from engine.detect.features import FeatureReader
 from engine.detect.screening import Screening
 from engine.model.batching import choose_batching
+from engine.model.decoding import FirstStep
 from engine.model.hook_points import HookPoints
+from engine.model.passes import logprobs_of
 
 logging.getLogger("ContinuousBatchingLogger").disabled = True
 
@@ -104,7 +106,7 @@ def first_pass_seconds(model, run, ids):
         prompts = torch.tensor([[token, *probe.tail_ids] for token in batch], device=model.device)
         logits = head.start(len(batch)).advance(prompts)
         logits.max(-1).indices.tolist()
-        return logits
+        return FirstStep(logits, logprobs_of(logits, prompts[:, 0]))
 
     def all_batches(ids):
         for batch in (ids[start : start + size] for start in range(0, len(ids), size)):

@@ -15,18 +15,19 @@ OLD_FORMAT = (
 )
 
 
-def finding_lines(findings: Iterable[Finding]) -> list[str]:
+def finding_lines(findings: Iterable[Finding], with_advice: bool = True) -> list[str]:
     lines = []
     for finding in findings:
         lines.append(printable(f"{finding.severity} ({finding.kind}): {finding.message}"))
-        lines.append(printable(f"  {finding.advice}"))
+        if with_advice:
+            lines.append(printable(f"  {finding.advice}"))
     return lines
 
 
-def headlines(results: Results) -> list[str]:
+def headlines(results: Results, with_advice: bool = False) -> list[str]:
     """The lines that matter most, the worst news first."""
     tally = phrases.tally(results.counts) + phrases.caveat(results.manifest)
-    lines = [*finding_lines(results.findings), tally]
+    lines = [*finding_lines(results.findings, with_advice), tally]
     if not results.manifest.checkup:
         lines.append(OLD_FORMAT)
     return lines
@@ -35,7 +36,7 @@ def headlines(results: Results) -> list[str]:
 def summary_lines(results: Results) -> list[str]:
     manifest = results.manifest
     lines = [
-        *headlines(results),
+        *headlines(results, with_advice=True),
         printable(
             f"{manifest.model}, probe {manifest.probe.name}, strategy "
             f"{manifest.settings.strategy}, {manifest.dtype}, {_forward(results)} path"

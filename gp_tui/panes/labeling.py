@@ -41,7 +41,7 @@ class LabelingPane(Pane):
             if stage in stages and (stage == current or stage not in ("find", "download", "load"))
         ]
         if results and results.state == "finished":
-            lines += [styled(line, "bold") for line in headlines(results) if line[0] != " "]
+            lines += [styled(line, "bold") for line in headlines(results)]
         box.set(lines or [EMPTY])
         box.border_subtitle = phrases.pace(progress) if current else None
         self.query_one("#balance", Lines).set(_balance(results, width) if results else [])
