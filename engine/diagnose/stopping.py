@@ -20,7 +20,7 @@ ENDED_SHARE = 0.5  # of the answers; a small model rambles on some
 
 
 def ask_questions(model: LanguageModel, suppressed_ids: list[int]) -> Steps[list[Answer]]:
-    """Greedy answers, cut short once enough have ended. None without a template that can run."""
+    """Greedy answers, cut short once enough have ended. Empty if no template can run."""
     if not model.tokenizer.chat_template:
         return []
     try:
