@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from engine.model.loading import LanguageModel
     from engine.model.source import Source
     from engine.repair.contexts import Stream
-    from engine.repair.syllabus import Lesson
+    from engine.repair.embedding.materials import Materials
     from engine.settings import Settings
 
 
@@ -17,7 +17,7 @@ class Resident:
     model: "LanguageModel"
     asked: "Settings"  # as they were when it was loaded
     streams: "list[Stream] | None" = None
-    courses: "list[list[Lesson]] | None" = None
+    materials: "Materials | None" = None
 
 
 @dataclass

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 
-from engine.check.keep import read_keep_files
 from engine.errors import InputError, JobError, NothingToSave
+from engine.fix_request import FixRequest, make_plan
 from engine.model.source import Source, resolve
 from engine.progress import Progress
 from engine.runs import catalog
 from engine.runs.destination import check_destination, is_saved
-from engine.runs.fixes import Fix, FixPlan, PendingFix, tokens_to_fix
+from engine.runs.fixes import Fix, PendingFix
 from engine.runs.folder import Run
 from engine.runs.results import Results
-from engine.settings import EXECUTION_SETTINGS, FixSettings, Settings, make_settings
+from engine.settings import EXECUTION_SETTINGS, Settings, make_settings
 from engine.steps import POLL_SECONDS, Steps
 from engine.trial import Question
 from engine.worker import Interrupted, Job
@@ -65,23 +65,18 @@ def take_up(target: str, typed: Typed, fresh: bool, job: Job) -> Steps[None]:
         yield from resume(run, typed, job)
 
 
-def fix(
-    run: Run, settings: FixSettings, keep: list[Path], save: Path | None, execution: Typed, job: Job
-) -> Steps[Fix]:
+def fix(run: Run, request: FixRequest, execution: Typed, job: Job) -> Steps[Fix]:
     """Starts this fix, or resumes it, follows it or finds it finished."""
     job.update(model=run.manifest.model)
     results = Results(run)
-    if not (tokens := tokens_to_fix(results, settings)):
-        fragile = " It has fragile ones: use --tokens failed." * bool(results.counts["fragile"])
-        among = " among those --ids" if settings.ids else ""
-        raise InputError(f"Run {run.name} has no {settings.tokens} tokens{among}.{fragile}")
+    plan = yield from make_plan(request, results)
     if len(results.labelled) < len(run.manifest.blocks):
         job.note(
-            f"The scan is unfinished, so this repairs the {len(tokens):,} tokens found so far."
+            f"The scan is unfinished, so this repairs the {len(plan.tokens):,} tokens found so far."
         )
-    plan = FixPlan(settings=settings, tokens=tokens, keep=read_keep_files(keep, run))
-    pending = PendingFix(plan=plan, save=str(typed_path(save).resolve()) if save else None)
-    yield from _fix_or_follow(results, pending, execution_settings(run, execution), job)
+    save = str(typed_path(request.save).resolve()) if request.save else None
+    pending, settings = PendingFix(plan=plan, save=save), execution_settings(run, execution)
+    yield from _fix_or_follow(results, pending, settings, job, request.fresh)
     return Fix(run, plan.name)
 
 
@@ -179,21 +174,24 @@ def _scan_or_follow(
 
 
 def _fix_or_follow(
-    results: Results, pending: PendingFix, execution: Settings, job: Job
+    results: Results, pending: PendingFix, execution: Settings, job: Job, fresh: bool = False
 ) -> Steps[None]:
     run, plan = results.run, pending.plan
     folder = Path(pending.save) if pending.save else None
     job.update(fix=plan.name)
     is_pending = run.read_record("pending-fix", PendingFix) == pending
+    if folder and not fresh and is_saved(folder, run, plan):
+        folder = None
     if folder:
         check_destination(folder, run, plan)
-        folder = None if is_saved(folder, run, plan) else folder
-    if not folder and not is_pending and Fix(run, plan.name).read_scorecard():
+    if not (folder or fresh or is_pending) and Fix(run, plan.name).read_scorecard():
         job.update(run=str(run.path))
-    elif is_pending and run.is_locked():
+    elif is_pending and not fresh and run.is_locked():
         yield from watch(run, job)
     else:
         job.require(run)
+        if fresh:
+            Fix(run, plan.name).delete()
         run.write_record("pending-fix", pending)
         job.update(stage="load")
         from engine.repair import fixing

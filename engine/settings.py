@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal, TypeVar, get_args
+from typing import Annotated, Literal, NamedTuple, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -128,19 +128,12 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 class FixSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     method: MethodName = Field(
         default="embedding",
-        description="embedding learns new input rows; split stops the tokenizer from producing "
+        description="embedding learns new embedding rows; split stops the tokenizer from producing "
         "the tokens; activation is the paper's repair, and rule and finetune its baselines.",
     )
     tokens: TokenGroup = Field(default="broken", description="Which tokens to repair.")
     ids: Ranges = Field(default=None, description="Only those among these ids. Default: all.")
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seed of the samples.")
-    sway_limit: float = Field(
-        default=0.3,
-        gt=0,
-        le=10,
-        description="embedding: the nats by which the tokens that may follow a patched one can "
-        "move; half after punctuation. More repairs more tokens, and harms some of them.",
-    )
     variant: Literal["paper", "authors"] = Field(
         default="paper", description="activation, rule: as printed, or as in the authors' code."
     )
@@ -167,6 +160,41 @@ class FixSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     calibration_share: float = Field(
         default=0.25, gt=0, lt=1, description="Share of the tokens to tune on, and not to score."
     )
+
+
+class ContextShape(NamedTuple):
+    before: int  # tokens of the opening
+    after: int  # positions that are compared with the teacher's
+    count: int  # contexts of each token to train on
+
+
+class TrainingSettings(BaseModel, frozen=True):
+    """The tuned numbers of the embedding repair. They are stored with a fix, and are no options."""
+
+    contexts: int = 16  # of each token, in each of the two short shapes
+    short_opening: int = 8  # tokens before the token
+    long_opening: int = 28
+    near: int = 4  # positions after the token, in the short shapes
+    positions: int = 24  # of each token in a step, and after the token in the far shape
+    steps: int = 24
+    learning_rate: float = 0.2  # in standard deviations of the input matrix
+    working_rate: float = 0.1  # likewise, for a token that is its own teacher
+    momentum: float = 0.8
+    hidden_weight: float = 0.3  # beside the KL divergence
+    copy_weight: float = 0.03
+    fit_prompts: int = 6  # copying prompts that an output row is fitted on
+    ridge: float = 0.2  # of the map from input rows to a first guess at an output row
+    move_cost: float = 0.003  # of moving an output row from its guess
+    logit_cost: float = 0.0005  # of what that move does to its logits in ordinary text
+
+    @property
+    def shapes(self) -> list[ContextShape]:
+        middling = (self.short_opening + self.long_opening) // 2
+        return [
+            ContextShape(self.short_opening, self.near, self.contexts),
+            ContextShape(self.long_opening, self.near, self.contexts),
+            ContextShape(middling, self.positions, max(1, self.contexts // self.near)),
+        ]
 
 
 class StudySettings(BaseModel, frozen=True, extra="forbid"):

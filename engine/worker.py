@@ -43,6 +43,7 @@ class Job(Reporter):
             if self._lock:
                 self.run = run
                 run.stop_request.unlink(missing_ok=True)
+                run.remove_drafts()
                 run.write_progress(self.snapshot.model_copy(update={"following": False}))
                 self.update(run=str(run.path), following=False)
         except OSError as error:

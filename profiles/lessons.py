@@ -1,6 +1,6 @@
 """What the embedding repair trains on, kept apart from the probes that score it."""
 
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 from pydantic import BaseModel
 
@@ -19,14 +19,17 @@ class Lessons(BaseModel, frozen=True, extra="forbid"):
     request_checks: list[tuple[str, str]]
     openings: list[str]
 
-    def courses(self) -> list[list[tuple[ProbeSpec, str]]]:
-        """The few-shot patterns, and the requests. Each prompt has the text that ends an answer."""
-        endings = [pattern.rpartition("{}")[2] for pattern in self.patterns]
-        requests = [(spec, spec.prefill[-1] + ".") for spec in _requests(self.requests)]
-        return [list(zip(self._few_shot(self.patterns), endings, strict=True)), requests]
+    def to_train(self, with_requests: bool) -> list[ProbeSpec]:
+        patterns = self._few_shot(self.patterns)
+        if not with_requests:
+            return patterns
+        return list(chain(*zip(self.request_prompts(), patterns, strict=False)))
 
-    def check_prompts(self) -> list[list[ProbeSpec]]:
-        return [self._few_shot(self.checks), _requests(self.request_checks)]
+    def request_prompts(self) -> list[ProbeSpec]:
+        return _requests(self.requests)
+
+    def to_check(self, with_requests: bool) -> list[ProbeSpec]:
+        return _requests(self.request_checks) if with_requests else self._few_shot(self.checks)
 
     def _few_shot(self, patterns: list[str]) -> list[ProbeSpec]:
         # Among whole words alone, a model would rather complete a fragment than copy it.

@@ -32,6 +32,11 @@ def load_adapter(module: PreTrainedModel, folder: Path) -> None:
         module.set_output_embeddings(_merged_outputs(outputs, adapted))
 
 
+def embedding_scale(layer: nn.Module) -> float:
+    """Gemma and others multiply a row as they look it up."""
+    return float(getattr(layer, "embed_scale", 1.0))
+
+
 def _saved_rows(module: PreTrainedModel, weights: dict[str, Tensor]) -> int | None:
     """The size of the vocabulary, if the adapter holds one of its matrices."""
     layers = (module.get_input_embeddings(), module.get_output_embeddings())
@@ -52,7 +57,7 @@ def _resize(module: Any, rows: int) -> None:
 def _merged_inputs(plain: Any, adapted: nn.Module) -> Any:
     ids = torch.arange(len(plain.weight), device=plain.weight.device)
     rows = torch.cat([adapted(part) for part in ids.split(CHUNK_ROWS)])
-    return _with_weight(plain, rows / getattr(plain, "embed_scale", 1.0))
+    return _with_weight(plain, rows / embedding_scale(plain))
 
 
 def _merged_outputs(plain: Any, adapted: nn.Module) -> Any:

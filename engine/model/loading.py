@@ -23,7 +23,7 @@ from transformers.models.auto import modeling_auto
 
 from engine.errors import InputError, first_line
 from engine.model import hardware
-from engine.model.adapter import load_adapter
+from engine.model.adapter import embedding_scale, load_adapter
 from engine.model.download import download
 from engine.model.forward import Forward
 from engine.model.kernels import use_fast_kernels
@@ -35,6 +35,8 @@ from engine.steps import Steps
 
 # Room for the smallest useful batch, as a share of the weights and on top of them.
 WORKING_SHARE, WORKING_BYTES = 0.05, 750_000_000
+# llama.cpp and vLLM ignore or refuse a separate output matrix in these.
+ALWAYS_TIED = ("gemma", "gemma2")
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class LanguageModel:
         matrix: torch.Tensor = layer.weight
         return matrix
 
+    @cached_property
+    def embedding_scale(self) -> float:
+        return embedding_scale(self.module.get_input_embeddings())
+
     @property
     def output_embeddings(self) -> torch.Tensor:
         """[rows, width]"""
@@ -77,6 +83,10 @@ class LanguageModel:
     @property
     def is_tied(self) -> bool:
         return self.embeddings is self.output_embeddings
+
+    @property
+    def must_stay_tied(self) -> bool:
+        return self.is_tied and self.config.model_type in ALWAYS_TIED
 
     @property
     def context_length(self) -> int:
@@ -104,7 +114,7 @@ def fetch_model(
     devices = hardware.choose_devices(settings.device)
     hardware.set_limits(devices, parse_size(settings.max_memory) if settings.max_memory else None)
     trust, base = settings.trust_remote_code, source.base
-    with _explained(source):
+    with explained(source):
         revision = None if base.is_folder else base.revision
         config = AutoConfig.from_pretrained(base.name, revision=revision, trust_remote_code=trust)
         _require_causal(source, config)
@@ -133,7 +143,7 @@ def _load(
     stored_dtype: torch.dtype,
 ) -> LanguageModel:
     adapter = None if source.base is source else Path(source.name)
-    with _explained(source):
+    with explained(source):
         local: dict[str, Any] = {"trust_remote_code": trust, "local_files_only": True}
         tokenizer = AutoTokenizer.from_pretrained(
             adapter if adapter and any(adapter.glob("tokenizer*")) else folder,
@@ -241,7 +251,7 @@ def _find_room(
 
 
 @contextmanager
-def _explained(source: Source) -> Iterator[None]:
+def explained(source: Source) -> Iterator[None]:
     """Turns whatever transformers raises about a model's files into one message."""
     try:
         yield

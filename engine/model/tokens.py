@@ -1,6 +1,9 @@
 """Reads a model's vocabulary: each token's text, and whether testing it has a meaning."""
 
+from collections.abc import Callable
+
 import numpy as np
+from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -43,6 +46,16 @@ def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[in
     ]
 
 
+def encoder_without_added_tokens(tokenizer: PreTrainedTokenizerBase) -> Callable[[str], list[int]]:
+    """Encodes as the tokenizer did before any token was added to it."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if not backend:
+        return lambda _: []
+    bare = Tokenizer(backend.model)
+    bare.normalizer, bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+    return lambda text: bare.encode(text).ids
+
+
 def label(tokenizer: PreTrainedTokenizerBase, token: int) -> str:
     """For a message. A config may name an id that the tokenizer lacks."""
     text = decode(tokenizer, [[token]])[0] if 0 <= token < len(tokenizer) else ""
@@ -76,7 +89,7 @@ def read_vocabulary(model: LanguageModel) -> Vocabulary:
 
     testable = np.array([index not in reasons for index in range(rows)])
     is_control = np.isin(range(rows), list(control))
-    tied = _was_tied(inputs, outputs)
+    tied = was_tied(inputs, outputs)
     indicator = embedding_indicator(inputs, tied, testable)
     # An output row is trained as a tied one is.
     of_outputs = indicator if model.is_tied else embedding_indicator(outputs, True, testable)
@@ -92,7 +105,7 @@ def read_vocabulary(model: LanguageModel) -> Vocabulary:
     )
 
 
-def _was_tied(inputs: Tensor, outputs: Tensor) -> bool:
+def was_tied(inputs: Tensor, outputs: Tensor) -> bool:
     """By the values, since a repaired model is saved untied with most rows as they were."""
     if outputs.shape != inputs.shape:
         return False

@@ -1,14 +1,14 @@
 """Contexts in which a token occurs, or could."""
 
 from dataclasses import dataclass
-from itertools import chain, cycle
+from itertools import chain
 
 import numpy as np
 
 from engine.model.loading import LanguageModel
 from engine.model.tokens import encode
 from engine.runs.folder import Arrays
-from engine.vocabulary import Flags, Ids
+from engine.vocabulary import Ids
 
 BEFORE, AFTER = 10, 3  # tokens of a context on each side
 
@@ -35,31 +35,6 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Contexts:
-    ids: Ids  # [contexts, BEFORE + 1 + AFTER]
-    is_real: Flags  # the token was there, so what follows it is what really follows
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def part(self, for_check: bool) -> "Contexts":
-        """The quarter to check, or the rest to train on. Both get real occurrences, if there
-        are two."""
-        ranks = np.where(self.is_real, self.is_real.cumsum(), (~self.is_real).cumsum())
-        # Not every fourth, since the texts take turns and one of them would get all the checks.
-        chosen = np.isin(ranks % 12, (1, 6, 11)) == for_check
-        return Contexts(self.ids[chosen], self.is_real[chosen])
-
-    @staticmethod
-    def pool(parts: list["Contexts"], each: int) -> "Contexts":
-        """That many of each part, repeated where it has fewer."""
-        return Contexts(
-            np.concatenate([np.resize(part.ids, (each, part.ids.shape[1])) for part in parts]),
-            np.concatenate([np.resize(part.is_real, each) for part in parts]),
-        )
-
-
-@dataclass(frozen=True)
 class Library:
     real: list[Stream]  # the user's files first
     written: Arrays | None  # by the model; not needed for tokens that look untrained
@@ -70,17 +45,9 @@ class Library:
         shares = [len(text.places(token)) / max(len(text.ids), 20_000) for text in self.real]
         return max([*shares, float(self.written["share"][token]) if self.written else 0])
 
-    def preambles(self, lengths: tuple[int, ...]) -> list[list[int]]:
-        """Stretches of those lengths, from each text in turn."""
-        random, texts = np.random.default_rng(lengths), cycle(t for t in self.real if len(t.ids))
-        return [
-            text.around(random.integers(len(text.ids), size=1), 0, length - 1)[0].tolist()
-            for length, text in zip(lengths, texts, strict=False)
-        ]
-
-    def contexts(self, token: int, count: int, invent: bool) -> Contexts:
-        """At most that many. Real occurrences from each text in turn; with `invent`, also
-        the places in the model's writing where the token is likeliest."""
+    def contexts(self, token: int, count: int, invent: bool) -> Ids:
+        """[contexts, BEFORE + 1 + AFTER], at most that many. Real occurrences from each text in
+        turn; with `invent`, also the places in the model's writing where the token is likeliest."""
         random, sources = np.random.default_rng(token), []
         for text in self.real:
             sources.append(
@@ -93,4 +60,4 @@ class Library:
         order = np.argsort(ranks, kind="stable")[:count]
         found: Ids = np.concatenate(sources)[order]
         found[:, BEFORE] = token
-        return Contexts(found, order < sum(map(len, sources[: len(self.real)])))
+        return found

@@ -127,9 +127,10 @@ class FinetuneMethod(Method):
         normal = np.flatnonzero(self.workshop.results.verdicts == Verdict.normal)
         asked = rng.choice(normal if len(normal) else tokens, PAIRS)
         asked[::2] = np.resize(rng.permutation(tokens), len(asked[::2]))
-        requests = load_lessons().courses()[1]
+        requests = load_lessons().request_prompts()
         for step, batch in enumerate(asked.reshape(-1, BATCH).tolist()):
-            spec, ending = requests[step % len(requests)]
+            spec = requests[step % len(requests)]
+            ending = spec.prefill[-1] + "."  # the closing quote
             probe = compile_probe(spec, self.model)
             end = [*encode_tail(self.model.tokenizer, ending), *probe.eos_ids[:1]]
             ids = [[*probe.head_ids, token, *probe.tail_ids, token, *end] for token in batch]

@@ -7,7 +7,7 @@ from engine.errors import JobError, NothingToSave
 from engine.model.hardware import block_flops, is_out_of_memory, used_memory
 from engine.repair import saving
 from engine.repair.activation import ActivationMethod, RuleMethod
-from engine.repair.embedding import EmbeddingMethod
+from engine.repair.embedding.method import EmbeddingMethod
 from engine.repair.finetune import FinetuneMethod
 from engine.repair.method import Method
 from engine.repair.scorecard import score
@@ -29,7 +29,7 @@ METHODS: dict[MethodName, type[Method]] = {
 }
 MAX_BLOCK = 256
 CACHED_PER_TOKEN = 900  # its contexts and gradients take as much memory as so many positions
-POSITIONS_PER_TOKEN = 350  # about what one repair costs, against a scan block's budget
+POSITIONS_PER_TOKEN = 1000  # half of what one repair costs, since a block may last two of a scan's
 
 
 def run_fix(
@@ -39,16 +39,15 @@ def run_fix(
     if folder and plan.settings.method == "embedding":
         saving.open_checkpoint(model)  # so that it is refused before any work
     fix = Fix(results.run, plan.name)
-    fix.write_plan(plan)
-    method = METHODS[plan.settings.method](
-        Workshop(model, results, plan.keep, job), fix, plan.settings
-    )
+    method = METHODS[plan.settings.method](Workshop(model, results, plan.keep, job), fix, plan)
     job.update(forward=model.forward.path)
 
     scorecard, repairs = fix.read_scorecard(), fix.read_repairs("settled")
     if scorecard is None or repairs is None:
         yield from method.prepare(plan.tokens)
-        repairs = yield from method.settle((yield from _repair_all(method, plan.tokens, job)))
+        fix.write_plan(plan)
+        tokens = [token for token in plan.tokens if token not in method.obstacles]
+        repairs = yield from method.settle((yield from _repair_all(method, tokens, job)))
         fix.write_repairs("settled", repairs)
     patch = method.patch([repair for repair in repairs if not repair.reason])
     if scorecard is None:

@@ -12,7 +12,7 @@ from engine.model.tokens import decode
 from engine.repair.contexts import Stream
 from engine.repair.patch import Patch, PatchedHead
 from engine.repair.workshop import Workshop
-from engine.runs.fixes import Harm
+from engine.runs.scorecards import Harm
 from engine.steps import Steps
 from profiles.probe import SLOT, ProbeSpec
 

@@ -1,30 +1,19 @@
-"""The interface of a repair method, and the limits on harm that they share."""
+"""The interface of a repair method."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from engine.repair.patch import Patch
 from engine.repair.workshop import Workshop
-from engine.runs.fixes import Fix, Repair
-from engine.settings import FixSettings
+from engine.runs.fixes import Fix, FixPlan, Repair
 from engine.steps import Steps
-
-# In nats. They are measured on few contexts, so they lie well inside what must hold on unseen
-# text: 0.15 right after any one patched token, 0.05 on average, and 0.1% overall.
-NEXT_TOKEN_LIMIT, AFTER_COMMON_LIMIT = 0.11, 0.04  # right after one token
-COMMON = 2.5e-5  # a frequency
-MEAN_NEXT_LIMIT = 0.035  # the mean of those, weighted by frequency
-MEAN_NEXT_SLACK = 1e-6  # frequency times excess: a few rare tokens make no mean to speak of
-TOKEN_COST_LIMIT = 4e-5  # one token's harm over the positions after it, times its frequency
-TOTAL_COST_LIMIT = 5e-4  # the sum of those
-
-CHECK_CONTEXTS = 12
 
 
 class Method(ABC):
-    def __init__(self, workshop: Workshop, fix: Fix, settings: FixSettings) -> None:
-        self.workshop, self.fix, self.settings = workshop, fix, settings
+    def __init__(self, workshop: Workshop, fix: Fix, plan: FixPlan) -> None:
+        self.workshop, self.fix, self.plan, self.settings = workshop, fix, plan, plan.settings
         self.model = workshop.model
+        self.obstacles: dict[int, str] = {}  # why some tokens cannot be tried; `prepare` finds out
         self.calibration: list[int] = []  # tokens that were tuned on
         self.parameters: dict[str, float] = {}
         self.report: Callable[[float], None] = lambda _: None  # how far an attempt is, of 1
@@ -37,32 +26,11 @@ class Method(ABC):
     def repair(self, block: list[int]) -> Steps[list[Repair]]: ...
 
     def settle(self, repairs: list[Repair]) -> Steps[list[Repair]]:
-        """Once all blocks are done: drops the most harmful patches until the whole is in limits."""
+        """Once all blocks are done: the outcome for every token."""
         yield
-        repairs = _within(repairs, lambda repair: max(repair.cost, 0), TOTAL_COST_LIMIT)
-        repairs = _within(
-            repairs, lambda r: r.share * (max(r.next_nats, 0) - MEAN_NEXT_LIMIT), MEAN_NEXT_SLACK
-        )
-        return sorted(repairs, key=lambda repair: repair.id)
+        untried = [Repair(token, reason) for token, reason in self.obstacles.items()]
+        return sorted(repairs + untried, key=lambda repair: repair.id)
 
     @abstractmethod
     def patch(self, repairs: list[Repair]) -> Patch:
         """From repairs that were not left alone."""
-
-
-def harm_reason(repair: Repair) -> str | None:
-    limit = AFTER_COMMON_LIMIT if repair.share > COMMON else NEXT_TOKEN_LIMIT
-    if not repair.next_nats <= limit:
-        return f"harm: predictions right after it move by {repair.next_nats:.3f} nats"
-    if not repair.cost <= TOKEN_COST_LIMIT:
-        return f"harm: it is so common that it would add {repair.cost:.5f} nats a token to text"
-    return None
-
-
-def _within(repairs: list[Repair], harm: Callable[[Repair], float], limit: float) -> list[Repair]:
-    total, settled = 0.0, []
-    for repair in sorted(repairs, key=harm):
-        total += harm(repair)
-        reason = f"harm: at {repair.next_nats:.3f} nats, it takes the whole fix over the limit"
-        settled.append(repair.left_alone(reason) if total > limit else repair)
-    return settled

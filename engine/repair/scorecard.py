@@ -9,7 +9,8 @@ from engine.repair import losses
 from engine.repair.method import Method
 from engine.repair.patch import Patch
 from engine.repair.workshop import Workshop
-from engine.runs.fixes import Harm, LeftAlone, PassRates, Repair, Scorecard
+from engine.runs.fixes import Repair
+from engine.runs.scorecards import Harm, LeftAlone, PassRates, Scorecard
 from engine.steps import Steps
 from engine.texts import real_texts
 from engine.vocabulary import Verdict
@@ -20,7 +21,8 @@ NORMAL_TOKENS = 200
 def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecard]:
     workshop, results = method.workshop, method.workshop.results
     manifest, undertrained = workshop.manifest, results.undertrained
-    targets = sorted({repair.id for repair in repairs} - set(method.calibration))
+    is_askable = results.tested  # no probe asks for a control token
+    targets = sorted({r.id for r in repairs if is_askable[r.id]} - set(method.calibration))
     patched = sorted(set(targets) & set(patch.ids))
     random = np.random.default_rng(method.settings.seed + 1)
     normal = random.permutation(np.flatnonzero(results.verdicts == Verdict.normal))
@@ -36,7 +38,7 @@ def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecar
         after = yield from _passing(workshop, probe, targets, patch)
         if probe is manifest.probe:
             repair_rate = _share(after, targets)
-        if probe is not manifest.probe or manifest.controls[0].fit:
+        if targets and (probe is not manifest.probe or manifest.controls[0].fit):
             held_out.append(
                 PassRates(
                     probe=probe.name,
@@ -61,6 +63,8 @@ def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecar
         created=time.time(),
         settings=method.settings,
         patched=patch.ids,
+        tokens=[repair.score for repair in repairs if repair.score],
+        skipped=[LeftAlone(id=token, reason=why) for token, why in method.plan.skipped.items()],
         left_alone=[LeftAlone(id=r.id, reason=r.reason) for r in repairs if r.reason],
         calibration=method.calibration,
         held_out=held_out,

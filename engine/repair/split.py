@@ -12,10 +12,13 @@ from tokenizers import Tokenizer
 from engine.errors import InputError
 from engine.model.loading import LanguageModel
 from engine.repair.contexts import BEFORE
-from engine.repair.method import CHECK_CONTEXTS, Method, harm_reason
+from engine.repair.method import Method
 from engine.repair.patch import Patch
+from engine.repair.split_limits import harm_reason, within_limits
 from engine.runs.fixes import Repair
 from engine.steps import Steps
+
+CHECK_CONTEXTS = 12
 
 
 class Merges:
@@ -73,23 +76,20 @@ class SplitPatch(Patch):
 class SplitMethod(Method):
     def prepare(self, tokens: list[int]) -> Steps[None]:
         merges = self._merges
-        self._obstacles = {
+        self.obstacles = {
             t: "a single byte has no pieces" for t in tokens if t not in merges.parts
         }
-        self._obstacles |= {t: "an added token has no merge" for t in tokens if t in merges.added}
-        self._obstacles |= self._needed(set(tokens) - self._obstacles.keys())
-        self._spellings = merges.spellings(set(tokens) - self._obstacles.keys())
+        self.obstacles |= {t: "an added token has no merge" for t in tokens if t in merges.added}
+        self.obstacles |= self._needed(set(tokens) - self.obstacles.keys())
+        self._spellings = merges.spellings(set(tokens) - self.obstacles.keys())
         for token, spelling in self._spellings.items():
             if spelling == [token]:
-                self._obstacles[token] = "this tokenizer finds whole words without merges"
+                self.obstacles[token] = "this tokenizer finds whole words without merges"
         self._library = yield from self.workshop.library(list(self._spellings))
 
     def repair(self, block: list[int]) -> Steps[list[Repair]]:
         repairs = []
         for token in block:
-            if token in self._obstacles:
-                repairs.append(Repair(token, self._obstacles[token]))
-                continue
             next_token, surprise = self._measure(token, self._spellings[token])
             share = self._library.share(token)
             repair = Repair(
@@ -102,7 +102,7 @@ class SplitMethod(Method):
 
     def settle(self, repairs: list[Repair]) -> Steps[list[Repair]]:
         """A token that stays, for its harm, keeps its parts. That changes other spellings."""
-        repairs = yield from super().settle(repairs)
+        repairs = yield from super().settle(within_limits(repairs))
         going = {repair.id for repair in repairs if not repair.reason}
         reasons = self._needed(going)
         spellings = self._merges.spellings(going - reasons.keys())
@@ -127,7 +127,7 @@ class SplitMethod(Method):
     def _measure(self, token: int, pieces: list[int]) -> tuple[float, float]:
         """Harm right after the pieces, and how much less likely they are than the token."""
         invent = not self.workshop.vocabulary.looks_untrained[token]
-        found = self._library.contexts(token, CHECK_CONTEXTS, invent).ids
+        found = self._library.contexts(token, CHECK_CONTEXTS, invent)
         if not len(found):
             return 0, 0
         before = torch.tensor(found[:, :BEFORE], device=self.model.device)

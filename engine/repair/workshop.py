@@ -3,8 +3,6 @@
 from functools import cached_property
 from itertools import groupby
 
-import torch
-
 from engine.detect.control import control_words
 from engine.model.decoding import Decoder, Outcome
 from engine.model.loading import LanguageModel
@@ -15,7 +13,6 @@ from engine.probe import Probe
 from engine.repair import writing
 from engine.repair.contexts import AFTER, BEFORE, Library, Stream
 from engine.repair.patch import Patch, PatchedHead
-from engine.repair.sensitivity import whitening
 from engine.runs.results import Results
 from engine.steps import Steps
 from engine.texts import real_texts
@@ -63,10 +60,6 @@ class Workshop:
                 (BEFORE, AFTER),
                 lambda done, total: self.job.stage("write", done, total),
             )
-            passages = torch.from_numpy(written["ids"]).view(writing.PASSAGES, -1)
-            written["whitening"] = (
-                yield from whitening(self.model, self.text_head, passages)
-            ).numpy()
             self.job.stage("write", len(written["ids"]), len(written["ids"]))
             self.run.write("fixes/writing", **written)
         return Library(real, written)

@@ -30,8 +30,6 @@ def check_destination(folder: Path, run: Run, plan: FixPlan) -> None:
             f"{plan.settings.method} works through hooks, which a model folder cannot hold. "
             "Leave out --save, or use --method embedding or split."
         )
-    if is_saved(folder, run, plan):
-        return
     if folder == Path(run.manifest.model):
         raise InputError(
             f"{folder} is the source model, which is never overwritten. Name a new folder."

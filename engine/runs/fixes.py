@@ -1,26 +1,36 @@
 """A run's repairs: for each fix a plan, checkpoints of its patches, and a scorecard."""
 
 import hashlib
+import shutil
 from dataclasses import dataclass, field
 
 import numpy as np
-import orjson
 from pydantic import BaseModel
 
 from engine.runs.folder import Run, pack, unpack
 from engine.runs.results import Results
-from engine.settings import FixSettings, expand_ranges
+from engine.runs.scorecards import Scorecard, StoredSettings, TokenScore
+from engine.settings import FixSettings, TrainingSettings, expand_ranges
 from engine.vocabulary import Floats
 
 
+METHOD_VERSION = 2  # part of a fix's name, so that an older method's results are never reused
+# A repair's fields that are stored as arrays, with the names of their ids and their values.
+ROW_ARRAYS = {"row": ("ids", "rows"), "output_row": ("output_ids", "output_rows")}
+
+
 class FixPlan(BaseModel, frozen=True):
-    settings: FixSettings
+    settings: StoredSettings
     tokens: list[int]
     keep: list[str]  # the user's text itself, so that a resume needs no files
+    skipped: dict[int, str] = {}  # named by --ids and not among `tokens`, with the reason
+    meanings: dict[int, str] = {}  # from --as
+    reference: tuple[str, str] | None = None  # from --from: a model and its revision
+    training: TrainingSettings = TrainingSettings()
 
     @property
     def name(self) -> str:
-        digest = hashlib.sha256(orjson.dumps(self.model_dump())).hexdigest()
+        digest = hashlib.sha256(f"{METHOD_VERSION} {self.model_dump_json()}".encode()).hexdigest()
         return f"{self.settings.method}-{digest[:10]}"
 
 
@@ -38,10 +48,12 @@ class Repair:
     id: int
     reason: str | None = None  # why it is left alone
     spelling: list[int] = field(default_factory=list)  # other tokens that it is answered or read as
-    share: float = 0.0  # the token's frequency in ordinary text
+    share: float = 0.0  # for split: the token's frequency in ordinary text
     next_nats: float = 0.0  # measured harm, right after the token
     total_nats: float = 0.0  # and over all the positions that were measured
-    row: Floats | None = None
+    row: Floats | None = None  # of the input matrix
+    output_row: Floats | None = None
+    score: TokenScore | None = None  # from the gate
 
     @property
     def cost(self) -> float:
@@ -50,43 +62,6 @@ class Repair:
 
     def left_alone(self, reason: str) -> "Repair":
         return Repair(self.id, reason)
-
-
-class PassRates(BaseModel, frozen=True):
-    """On one probe, as shares. `before` and `after` are those of the patched tokens."""
-
-    probe: str
-    before: float
-    after: float
-    normal: float
-    after_all: float  # of all tokens that were to be repaired, those left alone included
-    after_undertrained: float | None  # likewise, of the under-trained ones among them
-
-
-class Harm(BaseModel, frozen=True):
-    loss_ratio: float  # fixed over original, on the same text
-    after_patch_nats: float  # mean rise in the loss of the token after a patched one
-    occurrences: int
-
-
-class LeftAlone(BaseModel, frozen=True):
-    id: int
-    reason: str
-
-
-class Scorecard(BaseModel, frozen=True):
-    method: str
-    created: float
-    settings: FixSettings
-    patched: list[int]
-    left_alone: list[LeftAlone]
-    calibration: list[int]  # tuned on, and so in none of the rates
-    held_out: list[PassRates]
-    repair_rate: float | None  # the paper's: of all tokens to repair, on the scan's probe
-    normal_broken: float | None
-    harm: Harm  # the worst loss ratio, and the rise over all texts
-    harm_by_text: dict[str, Harm]
-    parameters: dict[str, float]  # what the method tuned
 
 
 class Fix:
@@ -99,16 +74,35 @@ class Fix:
         return f"fixes/{self.name}/{part}"
 
     def write_repairs(self, part: str, repairs: list[Repair]) -> None:
-        about = [{k: v for k, v in vars(repair).items() if k != "row"} for repair in repairs]
-        learned = [repair for repair in repairs if repair.row is not None]
-        ids, rows = np.array([r.id for r in learned]), np.array([r.row for r in learned])
-        self.run.write(self.file(part), about=pack(about), ids=ids, rows=rows)
+        about = []
+        for repair in repairs:
+            fields = {k: v for k, v in vars(repair).items() if k not in ROW_ARRAYS}
+            about.append(fields | {"score": repair.score and repair.score.model_dump()})
+        arrays = {}
+        for name, (ids, rows) in ROW_ARRAYS.items():
+            having = [repair for repair in repairs if getattr(repair, name) is not None]
+            arrays[ids] = np.array([repair.id for repair in having])
+            arrays[rows] = np.array([getattr(repair, name) for repair in having])
+        self.run.write(self.file(part), about=pack(about), **arrays)
 
     def read_repairs(self, part: str) -> list[Repair] | None:
         if (stored := self.run.read(self.file(part))) is None:
             return None
-        rows = dict(zip(stored["ids"].tolist(), stored["rows"], strict=True))
-        return [Repair(**about, row=rows.get(about["id"])) for about in unpack(stored["about"])]
+        about = {fields["id"]: fields for fields in unpack(stored["about"])}
+        for name, (ids, rows) in ROW_ARRAYS.items():
+            for token, row in zip(stored.get(ids, ()), stored.get(rows, ()), strict=True):
+                about[token][name] = row
+        for fields in about.values():
+            if fields.get("score"):
+                fields["score"] = TokenScore(**fields["score"])
+        return [Repair(**fields) for fields in about.values()]
+
+    def delete(self) -> None:
+        """The scorecard goes first, so that half a fix never counts as finished."""
+        folder = self.run.path / self.file("")
+        if folder.exists():
+            (folder / "scorecard.json").unlink(missing_ok=True)
+            shutil.rmtree(folder)
 
     def write_plan(self, plan: FixPlan) -> None:
         self.run.write_record(self.file("plan"), plan)
@@ -125,7 +119,9 @@ class Fix:
 
 def tokens_to_fix(results: Results, settings: FixSettings) -> list[int]:
     """The worst first."""
-    chosen = results.group(settings.tokens) & results.tested
+    chosen = results.group(settings.tokens).copy()
+    if settings.method != "embedding":  # the others are for tokens that a probe can ask about
+        chosen &= results.tested
     if settings.ids:
         chosen &= np.isin(range(len(chosen)), expand_ranges(settings.ids, len(chosen), "ids"))
     order = results.worst_first()

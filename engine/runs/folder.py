@@ -114,6 +114,11 @@ class Run:
     def remove(self, name: str) -> None:
         self._file(name).unlink(missing_ok=True)
 
+    def remove_drafts(self) -> None:
+        """The half-written chunks of a job that was killed."""
+        for draft in self.path.glob("chunks/.*.tmp"):
+            draft.unlink(missing_ok=True)
+
     def write_record(self, name: str, record: BaseModel, durable: bool = True) -> None:
         path = self.path / f"{name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -175,7 +180,7 @@ def unpack(array: NDArray[np.uint8]) -> Any:
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     """Writes a file whole or not at all."""
-    draft = path.with_name(f".{path.name}.tmp")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")  # `try` writes without the lock
     try:
         with draft.open("wb") as file:
             yield file

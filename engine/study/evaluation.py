@@ -13,6 +13,7 @@ from engine import jobs
 from engine.detect.control import ControlCheck
 from engine.detect.launch import make_decoder
 from engine.errors import InputError
+from engine.fix_request import FixRequest
 from engine.model import hardware
 from engine.model.loading import LanguageModel
 from engine.model.prompts import compile_probe
@@ -227,7 +228,7 @@ class Evaluator:
         plan, repairs = fix.read_plan(), fix.read_repairs("settled")
         assert plan and repairs is not None
         method = METHODS[plan.settings.method](
-            Workshop(model, self._truth, [], self._job), fix, plan.settings
+            Workshop(model, self._truth, [], self._job), fix, plan
         )
         return method.patch([repair for repair in repairs if not repair.reason])
 
@@ -244,7 +245,7 @@ class Evaluator:
         settings = FixSettings(tokens=self._settings.tokens, **changes)
         execution = self._scan.model_dump(include=EXECUTION_SETTINGS)
         try:
-            return (yield from jobs.fix(self._truth.run, settings, [], None, execution, self._job))
+            return (yield from jobs.fix(self._truth.run, FixRequest(settings), execution, self._job))
         except InputError as error:
             self._job.note(f"Left out {settings.method}: {error}")
             return None

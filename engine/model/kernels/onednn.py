@@ -20,6 +20,7 @@ PACKED_FOR = 128  # positions; a hint, and any number works
 _is_rounding = ContextVar("is_rounding", default=False)
 # Not on the layers, since a packed tensor would stop a model from being copied.
 _rounded: WeakKeyDictionary[nn.Module, tuple[Tensor, Tensor]] = WeakKeyDictionary()
+_mean_rows: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()  # left out of the rounding
 
 
 def forward_for(module: nn.Module, embeddings: set[int]) -> Callable[[Tensor], Tensor] | None:
@@ -48,11 +49,13 @@ def keep_rounded_copies(model: Any, room: int) -> None:
     if torch.cpu._is_avx512_bf16_supported() and sum(m.weight.nbytes for m in layers) <= room:
         pack = torch.ops.mkldnn._reorder_linear_weight
         for layer in layers:
-            weight = _matrix(layer).detach().bfloat16()
+            weight = _matrix(layer).detach()
             # Logits may all be near -100, where bfloat16 has steps of half a nat.
-            is_output = layer is model.get_output_embeddings()
-            forward = _matrix(layer) if is_output else pack(weight.contiguous(), PACKED_FOR)
-            _rounded[layer] = forward, pack(weight.T.contiguous(), PACKED_FOR)
+            if layer is model.get_output_embeddings():
+                _mean_rows[layer] = weight.mean(0)
+                weight = weight - _mean_rows[layer]
+            forward, backward = (m.bfloat16().contiguous() for m in (weight, weight.T))
+            _rounded[layer] = pack(forward, PACKED_FOR), pack(backward, PACKED_FOR)
 
 
 @contextmanager
@@ -118,7 +121,10 @@ def _matrix(module: Any) -> Tensor:
 
 def _onednn_linear(module: Any, inputs: Tensor) -> Tensor:
     if _is_rounding.get() and module in _rounded:
-        return _frozen_linear(inputs, _rounded[module], module.bias)
+        outputs = _frozen_linear(inputs, _rounded[module], module.bias)
+        if module in _mean_rows:
+            outputs += inputs @ _mean_rows[module][:, None]
+        return outputs
     return linear(inputs, _matrix(module), module.bias)
 
 

@@ -15,14 +15,15 @@ from engine.model.loading import LanguageModel
 from engine.model.source import Source
 from engine.model.tokens import decode
 from engine.progress import Reporter
-from engine.repair.embedding_patch import EmbeddingPatch
+from engine.repair.embedding.patch import EmbeddingPatch
 from engine.repair.patch import Patch
 from engine.repair.saving.adapter import AdapterCheckpoint
 from engine.repair.saving.checkpoint import Checkpoint
 from engine.repair.saving.files import files_to_keep
 from engine.repair.split import SplitPatch
 from engine.runs.destination import NOTE
-from engine.runs.fixes import Fix, Scorecard
+from engine.runs.fixes import Fix
+from engine.runs.scorecards import Scorecard
 from engine.steps import Steps
 
 # Older tokenizer files, which would still produce the tokens that split took out.
@@ -48,7 +49,7 @@ def save(
     draft.mkdir(parents=True)
     try:
         if isinstance(patch, EmbeddingPatch):
-            open_checkpoint(model).write_input_rows(patch.ids, patch.rows, draft)
+            open_checkpoint(model).write_rows(patch.inputs, patch.outputs, draft)
         for done, name in enumerate(names):
             reporter.stage("save", done, len(names))
             if not (draft / name).exists():

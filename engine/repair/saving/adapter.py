@@ -1,19 +1,14 @@
-"""Saves new rows in a PEFT adapter, which then carries its own copy of the input matrix."""
+"""Saves new rows in a PEFT adapter, which then carries its own embedding matrices."""
 
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from engine.errors import InputError
 from engine.model.loading import LanguageModel
-from engine.repair.saving.checkpoint import (
-    layer_name,
-    read_json,
-    read_tensors,
-    write_json,
-    write_tensors,
-)
+from engine.model.weight_files import layer_name, read_json, read_tensors
+from engine.repair.embedding.patch import NewRows
+from engine.repair.saving.checkpoint import write_json, write_tensors
 
 PEFT_PREFIX = "base_model.model."
 CONFIG = "adapter_config.json"
@@ -38,16 +33,15 @@ class AdapterCheckpoint:
                 "left. Merge it into its base model with peft, then scan and fix that."
             )
 
-    def write_input_rows(self, ids: list[int], rows: Tensor, folder: Path) -> None:
+    def write_rows(self, inputs: NewRows, outputs: NewRows, folder: Path) -> None:
         """Writes the files that change into `folder`."""
         module, tensors = self._model.module, dict(self._others)
         names = [self._input_name, self._output_name]
-        for name in names:
+        for name, rows in zip(names, (inputs, outputs), strict=True):
             for key, weight in module.get_submodule(name).state_dict().items():
                 saved = weight.to("cpu", memory_format=torch.contiguous_format, copy=True)
                 tensors[f"{PEFT_PREFIX}{name}.{key}"] = saved
-        inputs = tensors[f"{PEFT_PREFIX}{self._input_name}.weight"]
-        inputs[ids] = rows.to(inputs.dtype)
+            tensors[f"{PEFT_PREFIX}{name}.weight"].index_copy_(0, rows.ids, rows.rows.to(saved.dtype))
         write_tensors(folder / self._file.name, tensors, like=self._file)
 
         config = read_json(self._folder / CONFIG)

@@ -1,4 +1,4 @@
-"""Finds the embedding matrices in a checkpoint's files, and rewrites the one shard that changes."""
+"""Writes new rows into a checkpoint. Only the shards that hold them are rewritten."""
 
 import json
 from pathlib import Path
@@ -6,82 +6,76 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from safetensors.torch import save_file
+from torch import Tensor
 
 from engine.errors import InputError
 from engine.model.loading import LanguageModel
+from engine.model.weight_files import WeightFiles, read_json, read_tensors
+from engine.repair.embedding.patch import NewRows
 
-SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order
-OUTPUT_NAMES = ("lm_head", "embed_out")  # a checkpoint may use an older name than the layer's
+COMPARED_ROWS = 16
 
 
 class Checkpoint:
     def __init__(self, model: LanguageModel) -> None:
-        self._folder, self._is_tied = model.folder, model.is_tied
-        names = (f"{name}{ending}" for name in SINGLE_FILES for ending in ("", ".index.json"))
-        self._entry = next(name for name in names if (self._folder / name).is_file())
-        if self._entry in SINGLE_FILES:
-            self._shards = dict.fromkeys(read_tensors(self._folder / self._entry), self._entry)
-        else:
-            self._shards = read_json(self._folder / self._entry)["weight_map"]
-        self._input_key = self._key_of(layer_name(model, model.module.get_input_embeddings()))
-        output_name = layer_name(model, model.module.get_output_embeddings())
-        self._has_output = any(self._key_of(name) for name in (output_name, *OUTPUT_NAMES))
-        # In older multimodal checkpoints, the text half has a prefix of its own.
-        prefix = "language_model." if self._input_key.startswith("language_model.") else ""
-        self._output_key = f"{prefix}{output_name}.weight"
-        if not self._input_key or not self._holds_plainly(model):
+        self._model = model
+        self._files = files = WeightFiles(model.folder, model)
+        matrices = {files.input_key: model.embeddings}
+        if not model.is_tied:
+            matrices[files.output_key] = model.output_embeddings
+        if not all(key and self._holds_plainly(key, loaded) for key, loaded in matrices.items()):
             raise InputError(
-                "This checkpoint does not hold its embedding matrix as plain numbers, so new rows "
-                "cannot be written into it. Leave out --save, or fix the unquantized model."
+                "This checkpoint does not hold its embedding matrices as plain numbers, so new "
+                "rows cannot be written into it. Leave out --save, or fix the unquantized model."
             )
 
-    def write_input_rows(self, ids: list[int], rows: Tensor, folder: Path) -> None:
-        """Writes the files that change into `folder`. A tied output layer keeps the old rows."""
-        shard = self._shards[self._input_key]
-        tensors = read_tensors(self._folder / shard)
-        old = tensors[self._input_key]
-        tensors[self._input_key] = old.index_copy(0, torch.tensor(ids), rows.to(old.dtype))
-        if not self._has_output:
-            tensors[self._output_key] = old
-            if self._entry != shard:
-                index = read_json(self._folder / self._entry)
-                index["weight_map"][self._output_key] = shard
-                if "total_size" in index.get("metadata", {}):
-                    index["metadata"]["total_size"] += old.nbytes
-                write_json(folder / self._entry, index)
-        write_tensors(folder / shard, tensors, like=self._folder / shard)
-        if self._is_tied:
-            config = read_json(self._folder / "config.json")
-            for part in filter(None, (config, config.get("text_config"))):
-                part["tie_word_embeddings"] = False
-            write_json(folder / "config.json", config)
+    def write_rows(self, inputs: NewRows, outputs: NewRows, folder: Path) -> None:
+        """Writes the files that change into `folder`. Tied matrices part if their rows differ."""
+        files, is_tied = self._files, self._model.is_tied
+        old_inputs = files.read(files.input_key)
+        old_outputs = old_inputs if is_tied else files.read(files.output_key)
+        parts = is_tied and not inputs.equals(outputs)
+        changed = {}
+        if len(inputs.ids):
+            changed[files.input_key] = inputs.written_into(old_inputs)
+        if parts or (files.output_key and len(outputs.ids)):
+            changed[files.output_key or self._new_key] = outputs.written_into(old_outputs)
+        shard_of = {self._new_key: files.shards[files.input_key]} | files.shards
+        for shard in {shard_of[key] for key in changed}:
+            tensors = read_tensors(files.folder / shard)
+            tensors |= {key: matrix for key, matrix in changed.items() if shard_of[key] == shard}
+            write_tensors(folder / shard, tensors, like=files.folder / shard)
+        if parts:
+            self._untie(old_outputs.nbytes, folder)
 
-    def _key_of(self, layer: str) -> str:
-        """By the end of its name, since loading renames the rest. Of several, such as a draft
-        head's copy, the shortest. Empty if there is none."""
-        ending = f".{layer.rpartition('.')[2]}.weight"
-        return min((key for key in self._shards if f".{key}".endswith(ending)), key=len, default="")
+    def _untie(self, added_bytes: int, folder: Path) -> None:
+        files = self._files
+        config = read_json(files.folder / "config.json")
+        for part in filter(None, (config, config.get("text_config"))):
+            part["tie_word_embeddings"] = False
+        write_json(folder / "config.json", config)
+        if not files.output_key and files.entry.endswith(".json"):
+            index = read_json(files.folder / files.entry)
+            index["weight_map"][self._new_key] = files.shards[files.input_key]
+            if "total_size" in index.get("metadata", {}):
+                index["metadata"]["total_size"] += added_bytes
+            write_json(folder / files.entry, index)
 
-    def _holds_plainly(self, model: LanguageModel) -> bool:
-        stored = read_tensors(self._folder / self._shards[self._input_key])[self._input_key]
-        if stored.shape != model.embeddings.shape or not stored.is_floating_point():
+    @property
+    def _new_key(self) -> str:
+        """For an output matrix that the files lack. In older multimodal checkpoints, the text
+        half has a prefix of its own."""
+        prefix = "language_model." if self._files.input_key.startswith("language_model.") else ""
+        return f"{prefix}{self._files.output_name}.weight"
+
+    def _holds_plainly(self, key: str, loaded: Tensor) -> bool:
+        stored, model = self._files.read(key), self._model
+        if stored.shape != loaded.shape or not stored.is_floating_point():
             return False
-        some = range(0, model.rows, model.rows // 16 + 1)
+        some = range(0, model.rows, model.rows // COMPARED_ROWS + 1)
         ids = [token for token in some if token not in model.non_finite_ids]
-        return torch.equal(stored[ids].to(model.embeddings), model.embeddings[ids])
-
-
-def layer_name(model: LanguageModel, layer: nn.Module) -> str:
-    return next(str(name) for name, module in model.module.named_modules() if module is layer)
-
-
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    if path.suffix == ".safetensors":
-        return load_file(path)
-    tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True)
-    return tensors
+        return torch.equal(stored[ids].to(loaded), loaded[ids])
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], like: Path) -> None:
@@ -95,10 +89,6 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], like: Path) -> None:
     usual_mode = path.stat().st_mode
     save_file(tensors, path, metadata)
     path.chmod(usual_mode)  # safetensors makes it private
-
-
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())  # a config may hold Infinity, which orjson refuses
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,0 +1,1 @@
+"""The embedding repair: new rows that make a token do what its teacher does."""

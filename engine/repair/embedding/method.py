@@ -1,0 +1,127 @@
+"""The embedding repair of a block of tokens: contexts, input rows, output rows, and the gate."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from engine.model.source import Source
+from engine.repair.embedding import gate
+from engine.repair.embedding.contexts import Contexts, ContextWriter
+from engine.repair.embedding.input_rows import InputTraining
+from engine.repair.embedding.materials import materials_for
+from engine.repair.embedding.patch import EmbeddingPatch
+from engine.repair.embedding.reference import RowPair, read_reference
+from engine.repair.embedding.student import copying_states
+from engine.repair.embedding.teachers import Teacher, Teachers
+from engine.repair.method import Method
+from engine.repair.patch import Patch
+from engine.runs.fixes import Repair
+from engine.runs.scorecards import TokenScore
+from engine.steps import Steps
+
+NO_TEACHER = "no teacher: it has no spelling. Give it a meaning with --as, or ban it"
+
+
+class EmbeddingMethod(Method):
+    def prepare(self, tokens: list[int]) -> Steps[None]:
+        workshop, plan = self.workshop, self.plan
+        self._broken = workshop.results.broken
+        self._chooser = Teachers(workshop, plan.meanings)
+        self._reference: dict[int, RowPair] = {}
+        if plan.reference:
+            wanted = [t for t in tokens if self._broken[t] and t not in plan.meanings]
+            self._reference = yield from read_reference(workshop, Source(*plan.reference), wanted)
+        self._teachers = yield from self._chooser.choose(tokens, self._reference)
+        self.obstacles = {token: NO_TEACHER for token in tokens if token not in self._teachers}
+        if self._teachers:
+            self._materials = yield from materials_for(workshop, plan)
+
+    def patch(self, repairs: list[Repair]) -> Patch:
+        return EmbeddingPatch(self.model, repairs)
+
+    def repair(self, block: list[int]) -> Steps[list[Repair]]:
+        alike = defaultdict(list)
+        for teacher in map(self._teachers.__getitem__, block):
+            alike[teacher.kind == "reference", teacher.changes_input].append(teacher)
+        repairs = []
+        for teachers in alike.values():
+            repairs += yield from self._repair_alike(teachers)
+        return repairs
+
+    def _repair_alike(self, teachers: list[Teacher]) -> Steps[list[Repair]]:
+        materials, model = self._materials, self.model
+        tokens = torch.tensor([teacher.token for teacher in teachers], device=model.device)
+        old = RowPair(model.embeddings[tokens].float(), materials.layer.rows(tokens))
+        to_train, held_out = yield from self._contexts(teachers)
+        if teachers[0].kind == "reference":
+            copied = [self._reference[teacher.token] for teacher in teachers]
+            inputs, outputs = (self._as_stored(torch.stack(r)) for r in zip(*copied, strict=True))
+        else:
+            inputs, outputs = yield from self._learn(teachers, tokens, old, to_train)
+        if model.must_stay_tied:
+            inputs = outputs = inputs if teachers[0].changes_input else outputs
+        before = yield from gate.measure(materials, held_out, tokens, *old)
+        after = yield from gate.measure(materials, held_out, tokens, inputs, outputs)
+        repairs = []
+        for n, teacher in enumerate(teachers):
+            # Non-finite rows were replaced as the model loaded, so they have not been measured.
+            was = None if teacher.token in model.non_finite_ids else before[n]
+            score = TokenScore(id=teacher.token, teacher=teacher.kind, before=was, after=after[n])
+            repairs.append(self._decide(teacher, score, RowPair(inputs[n], outputs[n])))
+        return repairs
+
+    def _learn(
+        self, teachers: list[Teacher], tokens: Tensor, old: RowPair, contexts: list[Contexts]
+    ) -> Steps[RowPair]:
+        materials, settings = self._materials, self.plan.training
+        changes_output = tokens.new_tensor([[t.changes_output] for t in teachers]).bool()
+        guess = materials.output_fit.guess(teachers)
+        inputs, outputs = old.input, torch.where(changes_output, guess, old.output)
+        if teachers[0].changes_input:
+            training = InputTraining(materials.layer, teachers, settings, outputs)
+            trained = yield from training.train(contexts, materials.prompts, self.report)
+            inputs = self._as_stored(trained)
+        if changes_output.any():
+            prompts = materials.prompts[: settings.fit_prompts]
+            copying = yield from copying_states(materials.layer, prompts, inputs)
+            fitted = self._as_stored(materials.output_fit.fit(tokens, guess, copying))
+            outputs = torch.where(changes_output, fitted, old.output)
+        return RowPair(inputs, outputs)
+
+    def _contexts(self, teachers: list[Teacher]) -> Steps[tuple[list[Contexts], list[Contexts]]]:
+        """To train on, and held out. An input row that stays as it is needs none."""
+        if not teachers[0].changes_input:
+            return [], []
+        materials, shapes = self._materials, self.plan.training.shapes
+        reference = [
+            Repair(teacher.token, row=self._reference[teacher.token].input.cpu().numpy())
+            for teacher in teachers
+            if teacher.kind == "reference"
+        ]
+        random = torch.Generator().manual_seed(self.settings.seed + teachers[0].token)
+        writer = ContextWriter(materials.layer, teachers, self.patch(reference), random)
+        pairs = []
+        for shape in shapes:
+            pairs.append((yield from writer.from_passages(materials.passages, shape)))
+        kept = yield from writer.from_kept_text(self.workshop.text_head, materials.keep, shapes[0])
+        if kept:
+            pairs.append(kept)
+        return [pair[0] for pair in pairs], [pair[1] for pair in pairs if len(pair[1].owners)]
+
+    def _decide(self, teacher: Teacher, score: TokenScore, rows: RowPair) -> Repair:
+        token, model = teacher.token, self.model
+        if reason := gate.refusal(score, self._broken[token]):
+            return Repair(token, reason)
+        changes_both = token in model.non_finite_ids or model.must_stay_tied
+        return Repair(
+            token,
+            spelling=self._chooser.spell(token) if self._broken[token] else [],
+            row=rows.input.cpu().numpy() if teacher.changes_input or changes_both else None,
+            output_row=rows.output.cpu().numpy() if teacher.changes_output or changes_both else None,
+            score=score,
+        )
+
+    def _as_stored(self, rows: Tensor) -> Tensor:
+        """Rounded as a saved model will hold them, so that what is measured is what is saved."""
+        return rows.to(self.model.stored_dtype).float()

@@ -1,0 +1,104 @@
+"""Reads tokens' rows from a related model's files, without loading that model."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer
+
+from engine.errors import InputError
+from engine.model.download import download
+from engine.model.indicator import embedding_indicator, looks_untrained
+from engine.model.loading import LanguageModel, explained
+from engine.model.source import Source, resolve
+from engine.model.tokens import was_tied
+from engine.model.weight_files import WeightFiles
+from engine.repair.workshop import Workshop
+from engine.steps import Steps
+from engine.vocabulary import Flags
+
+COMPARED_ROWS = 1024
+RELATED_ABOVE = 0.5  # a cosine: near 1 after fine-tuning, and near 0 for a model trained apart
+
+
+class RowPair(NamedTuple):
+    input: Tensor
+    output: Tensor
+
+
+def read_reference(workshop: Workshop, source: Source, tokens: list[int]) -> Steps[dict[int, RowPair]]:
+    """Leaves out the tokens that the reference lacks, or in which it is no better."""
+    model = workshop.model
+    if source.is_folder and (yield from resolve(source.name)) != source:
+        raise InputError(f"{source.name} has changed since this fix began. Run `fix --from` again.")
+    folder = yield from download(source, False, workshop.job)
+    inputs, outputs = _matrices(model, source, folder)
+    their_ids = _matching_ids(model, source, folder, len(inputs))
+    _require_related(model, source, inputs, their_ids)
+    yield
+    is_control = np.zeros(len(inputs), dtype=bool)
+    is_control[[their_ids[t] for t in model.markers.control_ids if t in their_ids]] = True
+    is_untrained = _untrained(inputs, was_tied(inputs, outputs), is_control)
+    is_untrained |= _untrained(outputs, True, is_control)
+    found = {}
+    for token in tokens:
+        if token not in their_ids or is_untrained[their_ids[token]]:
+            continue
+        theirs = torch.cat([inputs[their_ids[token]], outputs[their_ids[token]]]).float()
+        own = torch.cat([model.embeddings[token].cpu(), model.output_embeddings[token].cpu()])
+        if theirs.isfinite().all() and not torch.equal(theirs.to(own), own):
+            found[token] = RowPair(*theirs.to(model.device).tensor_split([inputs.shape[1]]))
+    if len(found) < len(tokens):
+        workshop.job.note(
+            f"{source.name} has no better rows for {len(tokens) - len(found):,} of the "
+            f"{len(tokens):,} broken tokens. Those are repaired without it."
+        )
+    return found
+
+
+def _matrices(model: LanguageModel, source: Source, folder: Path) -> tuple[Tensor, Tensor]:
+    with explained(source):
+        files = WeightFiles(folder, model)
+        if files.input_key:
+            inputs = files.read(files.input_key)
+            outputs = files.read(files.output_key) if files.output_key else inputs
+    if not files.input_key or inputs.shape[1:] != model.embeddings.shape[1:]:
+        raise InputError(
+            f"--from needs a model of the same architecture and width, and {source.name} is not "
+            "one. Give the model that this one was fine-tuned from, or another of its fine-tunes."
+        )
+    if not (_is_plain(inputs) and _is_plain(outputs)):
+        raise InputError(f"The embeddings of {source.name} are quantized. Give the original model.")
+    return inputs, outputs
+
+
+def _is_plain(matrix: Tensor) -> bool:
+    return matrix.is_floating_point() and matrix.element_size() > 1
+
+
+def _matching_ids(model: LanguageModel, source: Source, folder: Path, rows: int) -> dict[int, int]:
+    """By the vocabulary's entries, since two fine-tunes may give one id to different tokens."""
+    with explained(source):
+        theirs = AutoTokenizer.from_pretrained(folder, local_files_only=True).get_vocab()
+    own = model.tokenizer.get_vocab()
+    shared = (piece for piece in own if piece in theirs)
+    return {own[p]: theirs[p] for p in shared if own[p] < model.rows and theirs[p] < rows}
+
+
+def _require_related(
+    model: LanguageModel, source: Source, inputs: Tensor, their_ids: dict[int, int]
+) -> None:
+    some = sorted(their_ids)[:: len(their_ids) // COMPARED_ROWS + 1]
+    own, theirs = model.embeddings[some].float().cpu(), inputs[[their_ids[t] for t in some]].float()
+    cosines = torch.cosine_similarity(own - own.nanmean(0), theirs - theirs.nanmean(0))
+    if not cosines.nanmedian() > RELATED_ABOVE:
+        raise InputError(
+            f"The embeddings of {source.name} are unrelated to this model's, so its rows would mean "
+            "nothing here. Give --from a model with the same base and tokenizer."
+        )
+
+
+def _untrained(matrix: Tensor, tied: bool, is_control: Flags) -> Flags:
+    return looks_untrained(embedding_indicator(matrix, tied, ~is_control), tied, is_control)
