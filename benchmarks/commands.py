@@ -1,5 +1,6 @@
 """The installed command, timed and watched as a whole process."""
 
+import json
 import subprocess
 import time
 from contextlib import suppress
@@ -32,3 +33,7 @@ def measure(*arguments, codes=(0,)):
         err.seek(0)
         assert process.returncode in codes, err.read().decode()
         return Measured(seconds, peak, out.read())
+
+
+def json_of(*arguments):
+    return json.loads(measure(*arguments, "--json").out)

@@ -17,6 +17,7 @@ import torch
 from benchmarks import baselines, stand_in
 from engine.detect import launch
 from engine.detect.scan import Crew
+from engine.diagnosis import Diagnosis
 from engine.held import Resident
 from engine.model import hardware
 from engine.model.source import Source
@@ -73,10 +74,12 @@ def measure(name, shape, peers=False, max_memory=None, repair=0):
     print(f"  head {len(probe.head_ids)}, tail {len(probe.tail_ids)}, {results.counts}")
     print(f"  scan of {len(ids):,} tokens: {seconds:.2f} s ({stages}); peak {peak / 1e9:.1f} GB")
     if repair:
-        tokens = [t for t in ids[-2 * repair :] if not results.undertrained[t]][:repair]
+        tokens = ids[-repair:]
+        # So both rows of each are learned, from its spelling.
+        results.diagnoses = {token: Diagnosis(cause="untrained") for token in tokens}
         plan = FixPlan(settings=FixSettings(), tokens=tokens, keep=[])
         seconds, stages = run_job(engine, partial(fixing.run_fix, results, plan, None, settings))
-        print(f"  fix of {len(tokens):,} tokens, none done early: {seconds:.1f} s ({stages})")
+        print(f"  fix of {len(tokens):,} tokens: {seconds:.1f} s ({stages})")
         return
     sample = ids[:32_768]
     first_pass = baselines.first_pass_seconds(model, run, sample)

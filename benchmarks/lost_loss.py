@@ -26,7 +26,9 @@ class LostLoss:
             found = np.flatnonzero((sliding_window_view(stream, len(ids)) == ids).all(1))
             found = found[(found >= BEFORE) & (found < len(stream) - len(ids) - AFTER)]
             if len(ids) > 1:  # the whole word, and not the start of a longer one
-                found = [n for n in found if not tokenizer.decode(stream[n + len(ids)])[0].isalpha()]
+                found = [
+                    n for n in found if not tokenizer.decode(stream[n + len(ids)])[0].isalpha()
+                ]
             if not len(found):
                 continue
             self.text_per_use[token] = len(stream) / len(found)
@@ -59,12 +61,16 @@ class LostLoss:
 
     def _after(self, token, rows):
         following = self.following[token]
-        embedded = torch.cat([rows.expand(len(following), -1, -1), self.embed(following[:, :-1])], 1)
+        embedded = torch.cat(
+            [rows.expand(len(following), -1, -1), self.embed(following[:, :-1])], 1
+        )
         cache = copy.deepcopy(self.caches[token])
         return self.model(inputs_embeds=embedded, past_key_values=cache).logits
 
     def _states(self, hidden):
         """With the log of what the other tokens' probabilities add up to."""
-        own = torch.tensor([t for t, ids in self.healthy_ids.items() if ids == [t]], dtype=torch.long)
+        own = torch.tensor(
+            [t for t, ids in self.healthy_ids.items() if ids == [t]], dtype=torch.long
+        )
         parts = (self.head(part).index_fill(1, own, -torch.inf) for part in hidden.split(256))
         return hidden, torch.cat([logits.logsumexp(1) for logits in parts])

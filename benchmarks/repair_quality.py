@@ -1,95 +1,146 @@
-"""Checks a saved repair with plain transformers, on text and probes that the product never saw.
+"""Plants faults, repairs them, and scores the saved model and its peers on real text.
 
-.venv/bin/python -m benchmarks.repair_quality RUN SAVED_FOLDER TEXT_FILE...
+    .venv/bin/python -m benchmarks.repair_quality MODEL [--seed 102] [--count 12]
+
+"Won back" is the share of the rise in loss that a repair removes (see lost_loss.py).
 """
 
-import json
-import random
-import sys
-from collections import defaultdict
+import argparse
+import copy
+import os
+import tempfile
 from pathlib import Path
 
-import torch
+import numpy as np
 
-from engine.runs.catalog import find_run
+from benchmarks import real_text, token_distillation
+from benchmarks.commands import json_of
+from benchmarks.lost_loss import LostLoss
+from benchmarks.planted import Fault, Planter
+from engine.runs.fixes import finished_fixes
+from engine.runs.folder import Run
 from tests.reference import Reference
 
-WINDOWS, WINDOW = 48, 128
-OCCURRENCES, LEAD_IN = 300, 64
-FEWEST_FOR_ONE_TOKEN, ONE_TOKEN_LIMIT = 10, 0.15
-FIRST_LOOK, SUSPECT, CLOSE_LOOK = 12, 0.06, 64  # occurrences; a mean that calls for more of them
-PROBE_TOKENS = 64
+FAULTS = {
+    "wiped": Fault("both", "mean"),
+    "added": Fault("both", "mean", is_added=True),
+    "output": Fault("output", "mean"),
+}
+COLUMNS = (("wiped", "input"), ("added", "input"), ("wiped", "output"), ("output", "output"))
 EXAMPLES = (" harbour wall", "Lumen", "ingly so", " 42nd", " otters", "x86", " by then", "Okapi")
 PATTERN = "Item {{{0}}} equals {{{0}}};\n"
 
 
-@torch.no_grad()
-def losses(reference, sequences, last):
-    """[sequences, last]"""
-    parts = []
-    for ids in torch.tensor(sequences).split(max(1, 1024 // len(sequences[0]))):
-        logits = reference.model(ids[:, :-1], logits_to_keep=last).logits
-        parts.append(-logits.log_softmax(-1).gather(-1, ids[:, -last:, None])[..., 0])
-    return torch.cat(parts)
+class PlantedModel:
+    """A damaged model, its scan, and what each token's rows cost."""
+
+    def __init__(self, name, seed, count, folder):
+        self.planter = planter = Planter(name, seed, untie=True)
+        healthy = copy.deepcopy(planter.model)
+        planter.plant([fault for fault in FAULTS.values() for _ in range(count)])
+        planter.save(folder)
+        self.healthy_ids = {t: planter.spellings.get(t, [t]) for t in planter.faults}
+        self.lost = lost = LostLoss(healthy, planter.tokenizer, planter.stream, self.healthy_ids)
+        self.tokens = {
+            kind: [
+                t for t, planted in planter.faults.items() if planted == fault and t in lost.at_use
+            ]
+            for kind, fault in FAULTS.items()
+        }
+        ids = ",".join(map(str, planter.faults))
+        self.scan = json_of("scan", folder, "--ids", ids)
+        self.damaged = self.losses(*planter.matrices.values())
+        self.healthy = {}
+        for token, side in self.damaged:
+            if side == "input":
+                self.healthy[token, side] = lost.healthy_reading(token)
+            else:
+                self.healthy[token, side] = lost.writing(token, lost.head.weight[token].detach())
+
+    def losses(self, inputs, outputs=None):
+        """By token and side. Each argument gives a row by its token, or several input rows."""
+        losses = {}
+        for kind, side in COLUMNS:
+            for token in self.tokens[kind]:
+                if side == "input":
+                    rows = inputs[token].detach()
+                    losses[token, side] = self.lost.reading(token, rows.view(-1, rows.shape[-1]))
+                elif outputs is not None:
+                    losses[token, side] = self.lost.writing(token, outputs[token].detach())
+        return losses
+
+    def won_back(self, losses, kind, side):
+        keys = [(token, side) for token in self.tokens[kind]]
+        lost = sum(self.damaged[key] - self.healthy[key] for key in keys)
+        return sum(self.damaged[key] - losses[key] for key in keys) / lost
+
+    def print_heading(self):
+        print(f"{'':<34}", *(f"{kind} {side} ({len(self.tokens[kind])})" for kind, side in COLUMNS))
+
+    def report(self, name, losses, more=""):
+        sides = {side for _, side in losses}
+        shares = (f"{self.won_back(losses, *c):>15.0%}" for c in COLUMNS if c[1] in sides)
+        worse = len(
+            {token for (token, side), loss in losses.items() if loss > self.damaged[token, side]}
+        )
+        print(f"{name:<34}", *shares, f"  {worse} worse {more}", flush=True)
 
 
-def report_harm(original, saved, patched, file):
-    ids, rng = original.tokenizer.encode(file.read_text("utf-8")), random.Random(0)
-
-    def rises(places, most):
-        """Of the loss on the token after each of at most that many places."""
-        stretches = [ids[n - LEAD_IN : n + 2] for n in rng.sample(places, min(most, len(places)))]
-        return (losses(saved, stretches, 1) - losses(original, stretches, 1))[:, 0]
-
-    windows = [ids[n : n + WINDOW] for n in rng.sample(range(len(ids) - WINDOW), WINDOWS)]
-    before, after = (losses(model, windows, WINDOW - 1).sum() for model in (original, saved))
-    print(f"{file.name}: loss {after / before - 1:+.3%}", flush=True)
-    places = [n for n in range(LEAD_IN, len(ids) - 1) if ids[n] in patched]
-    if places:
-        print(f"  after a patched token: {described(rises(places, OCCURRENCES))}", flush=True)
-
-    by_token, found = defaultdict(list), {}
-    for place in places:
-        by_token[ids[place]].append(place)
-    for token, own in by_token.items():
-        if len(own) >= FEWEST_FOR_ONE_TOKEN:
-            found[token] = rises(own, FIRST_LOOK)
-            if len(own) > FIRST_LOOK and found[token].mean() > SUSPECT:
-                found[token] = rises(own, CLOSE_LOOK)
-    worst = sorted(found, key=lambda token: -found[token].mean())
-    over = sum(bool(found[token].mean() > ONE_TOKEN_LIMIT) for token in worst)
-    print(f"  {over} of {len(worst)} tokens over {ONE_TOKEN_LIMIT}")
-    for token in worst[: over + 2]:
-        print(f"    {original.decode([token])!r}: {described(found[token])}", flush=True)
-
-
-def described(rises):
-    return f"{rises.mean():+.3f} ± {rises.std() / len(rises) ** 0.5:.3f} nats, of {len(rises)}"
-
-
-def report_probe(saved, patched):
+def new_probe(tokenizer):
     """One more pattern, which played no part in the design of the repair."""
     head, tail, _ = PATTERN.format("\0").split("\0")
-    probe = {
-        "head_ids": saved.tokenizer.encode("".join(map(PATTERN.format, EXAMPLES)) + head),
-        "tail_ids": saved.tokenizer.encode(tail, add_special_tokens=False),
-        "eos_ids": [saved.tokenizer.eos_token_id],
+    return {
+        "head_ids": tokenizer.encode("".join(map(PATTERN.format, EXAMPLES)) + head),
+        "tail_ids": tokenizer.encode(tail, add_special_tokens=False),
+        "eos_ids": [tokenizer.eos_token_id],
         "max_new_tokens": 10,
         "match": "starts",
     }
-    ids = random.Random(0).sample(sorted(patched), min(PROBE_TOKENS, len(patched)))
-    print(f"new probe: {saved.failed(probe, ids).count(False)} of {len(ids)} patched tokens pass")
 
 
-def main(run, folder, *files):
-    original, saved = Reference(find_run(run).manifest.model, None), Reference(folder, None)
-    patched = set(json.loads(Path(folder, "glitchprober.json").read_text())["patched"])
-    plain = torch.tensor([[i for i in range(1000, 1064) if i not in patched]])
-    print("equal logits:", torch.equal(original.model(plain).logits, saved.model(plain).logits))
-    report_probe(saved, patched)
-    for file in files:
-        report_harm(original, saved, patched, Path(file))
+def report_peers(planted, spellings):
+    planter = planted.planter
+    inputs, outputs = planter.matrices.values()
+    planted.report(
+        "the spelling itself", planted.losses({t: inputs[s] for t, s in spellings.items()})
+    )
+    planted.report("the mean row (the damage itself)", planted.damaged)
+    means = ({t: matrix[s].mean(0) for t, s in spellings.items()} for matrix in (inputs, outputs))
+    planted.report("the mean of the pieces", planted.losses(*means))
+    everything = real_text.token_stream(planter.tokenizer, planter.passages, None)
+    # It retrieves its contexts from the same corpora, past the part that is scored.
+    unscored = everything[len(planter.stream) :]
+    to_distil = {t: spellings[t] for t in planted.tokens["wiped"] + planted.tokens["added"]}
+    for rate, rows in token_distillation.distil(planter.model, unscored, to_distil):
+        planted.report(f"Token Distillation at {rate:g}", planted.losses(rows))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("--seed", type=int, default=102)
+    parser.add_argument("--count", type=int, default=12, help="tokens with each kind of fault")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home:
+        os.environ["GLITCHPROBER_HOME"] = home
+        planted = PlantedModel(arguments.model, arguments.seed, arguments.count, f"{home}/damaged")
+        card = json_of("fix", planted.scan["run"], "--save", f"{home}/fixed")
+        saved, tokens = Reference(f"{home}/fixed"), list(planted.planter.faults)
+        print(
+            f"{len(set(tokens) & set(card['patched']))} of {len(tokens)} patched",
+            card["left_alone"],
+        )
+        probes = [card["probe"], *card["confirmation"], new_probe(saved.tokenizer)]
+        passed = [1 - np.mean(saved.failed(probe, tokens)) for probe in probes]
+        print(f"repeated: {np.mean(passed):.1%}; by probe", *(f"{share:.0%}" for share in passed))
+
+        layers = saved.model.get_input_embeddings(), saved.model.get_output_embeddings()
+        planted.print_heading()
+        planted.report("fix", planted.losses(*(layer.weight for layer in layers)))
+        [(fix, _)] = finished_fixes(Run(Path(card["run"])))
+        spellings = {repair.id: repair.spelling for repair in fix.read_repairs("settled")}
+        report_peers(planted, {token: spellings.get(token) or [token] for token in tokens})
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

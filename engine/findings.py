@@ -16,15 +16,16 @@ def collect(
     about_model: list[Finding], causes: Mapping[int, Cause | None], vocabulary: Vocabulary, run: str
 ) -> list[Finding]:
     """Worst first. `causes` has every broken token, and `run` is what commands call the run."""
+    run = shlex.quote(run)
     found = [*about_model, *_ids_beyond_matrix(vocabulary)]
     if ids := [token for token, cause in causes.items() if cause == "non-finite"]:
-        found.append(_non_finite(ids, vocabulary))
+        found.append(_non_finite(ids, vocabulary, run))
     if ids := [token for token, cause in causes.items() if cause == "intrusive"]:
-        found.append(_intrusive(ids, vocabulary))
+        found.append(_intrusive(ids, vocabulary, run))
     if ids := [token for token in vocabulary.template_ids if token in causes]:
-        found.append(_template_untrained(ids, vocabulary))
+        found.append(_template_untrained(ids, vocabulary, run))
     if causes:
-        found.append(_broken_tokens(causes, vocabulary, shlex.quote(run)))
+        found.append(_broken_tokens(causes, vocabulary, run))
     kinds = get_args(FindingKind)
     return sorted(found, key=lambda f: (f.severity != "error", kinds.index(f.kind)))
 
@@ -39,33 +40,35 @@ def non_finite_weights(names: list[str]) -> Finding:
     )
 
 
-def _non_finite(ids: list[int], vocabulary: Vocabulary) -> Finding:
+def _non_finite(ids: list[int], vocabulary: Vocabulary, run: str) -> Finding:
     return Finding(
         kind="non-finite",
         ids=ids,
         message=f"There is NaN or infinity in the embedding of {_names(ids, vocabulary)}.",
         advice="Training overflowed. Go back to an earlier checkpoint, or copy these rows from "
-        "one, and train in bfloat16 or at a lower rate.",
+        f"one with `glitchprober fix {run} --from CHECKPOINT`. Train in bfloat16 or at a lower "
+        "rate.",
     )
 
 
-def _intrusive(ids: list[int], vocabulary: Vocabulary) -> Finding:
+def _intrusive(ids: list[int], vocabulary: Vocabulary, run: str) -> Finding:
     return Finding(
         kind="intrusive-token",
         ids=ids,
         message=f"The model writes {_names(ids, vocabulary)} in text that has no place for it.",
-        advice="Set these output rows to the mean of the others, as resize_token_embeddings does "
-        "with mean_resizing=True. Until then, list the ids in suppress_tokens.",
+        advice=f"`glitchprober fix {run}` gives them new output rows. Until then, list the ids in "
+        "suppress_tokens.",
     )
 
 
-def _template_untrained(ids: list[int], vocabulary: Vocabulary) -> Finding:
+def _template_untrained(ids: list[int], vocabulary: Vocabulary, run: str) -> Finding:
     return Finding(
         kind="template-untrained",
         ids=ids,
         message=f"The chat template writes broken tokens: {_names(ids, vocabulary)}.",
         advice=f"Train their rows when you fine-tune (for LoRA: trainable_token_indices={ids}), "
-        "or use the template that the model was trained with.",
+        f"give them rows first with `glitchprober fix {run}`, or use the template that the model "
+        "was trained with.",
     )
 
 
@@ -79,7 +82,7 @@ def _broken_tokens(causes: Mapping[int, Cause | None], vocabulary: Vocabulary, r
         ids=ids,
         message=f"{subject} broken ({kinds or 'under-trained'}): {_names(ids, vocabulary)}.",
         advice=f"`glitchprober check {run} FILE` finds them in your data. `glitchprober fix {run}` "
-        "patches those that are not control tokens.",
+        "gives them their meaning back.",
     )
 
 

@@ -80,7 +80,8 @@ def _skipped(results: Results, settings: FixSettings, tokens: list[int]) -> dict
         if in_group[token]:
             return "untestable: only --method embedding repairs it"
         if verdict == Verdict.untestable:
-            return f"{results.vocabulary.reasons[token]}, not {settings.tokens}: --as gives it a meaning"
+            kind = results.vocabulary.reasons[token]
+            return f"{kind}, not {settings.tokens}: --as gives it a meaning"
         if verdict == Verdict.unchecked:
             return "not scanned"
         if verdict == Verdict.normal:

@@ -165,7 +165,7 @@ class FixSettings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 class ContextShape(NamedTuple):
     before: int  # tokens of the opening
     after: int  # positions that are compared with the teacher's
-    count: int  # contexts of each token to train on
+    contexts: int  # of each token, to train on
 
 
 class TrainingSettings(BaseModel, frozen=True):

@@ -19,6 +19,14 @@ class Side(BaseModel, frozen=True):
     passed: bool | None = None  # once the reply is complete
 
 
+class Sentence(BaseModel, frozen=True):
+    """Ordinary text that holds the token, and how each model goes on from it."""
+
+    text: str
+    original: str = ""
+    fixed: str = ""
+
+
 class Trial(BaseModel, frozen=True):
     text: str
     ids: list[int]  # what the text tokenizes to
@@ -26,5 +34,7 @@ class Trial(BaseModel, frozen=True):
     probe: str = ""
     original: Side = Side()
     fixed: Side = Side()
+    sentences: list[Sentence] = []
     patched: list[int] = []
+    outdated: list[int] = []  # patched by version 0.1.0, and never put to today's gate
     left_alone: dict[int, str] = {}  # with the reason

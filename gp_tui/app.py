@@ -117,8 +117,12 @@ class GlitchProberApp(OrderlyApp[Parting]):
             event.widget.cursor_blink = False  # each blink would cross the SSH link
 
     def on_mount(self) -> None:
-        if self._request.target:
-            self._begin(partial(self.session.start, self._request))
+        request = self._request
+        run = catalog.named_run(request.target)
+        if run and request.command == "open" and run.pending_fix.exists() and not run.is_locked():
+            self._open(run, request)  # the user may only want to look
+        elif request.target:
+            self._begin(partial(self.session.start, request))
         self._poll()
 
     @property
@@ -188,9 +192,12 @@ class GlitchProberApp(OrderlyApp[Parting]):
         self._begin(partial(self.session.start, Request(event.target, event.typed)))
 
     @on(ModelPane.RunChosen)
+    def _choose_run(self, event: ModelPane.RunChosen) -> None:
+        self._open(event.run, Request(str(event.run.path)))
+
     @work
-    async def _open(self, event: ModelPane.RunChosen) -> None:
-        run, answer = event.run, "open"
+    async def _open(self, run: Run, resumption: Request) -> None:
+        answer = "open"
         if self.session.run and self.session.run.path == run.path and self.session.is_busy:
             self.action_pane("vocabulary")
             return
@@ -198,7 +205,7 @@ class GlitchProberApp(OrderlyApp[Parting]):
             buttons = {"resume": "Resume", "open": "Only open", "cancel": "Cancel"}
             answer = await self._ask("Unfinished run", f"{run.name} has work left.", buttons)
         if answer == "resume":
-            self._begin(partial(self.session.start, Request(str(run.path))))
+            self._begin(partial(self.session.start, resumption))
         elif answer == "open":
             self._begin(partial(self.session.open, run))
 
@@ -209,9 +216,7 @@ class GlitchProberApp(OrderlyApp[Parting]):
 
     @on(RepairPane.FixAsked)
     def _fix(self, event: RepairPane.FixAsked) -> None:
-        self._begin_on_run(
-            lambda run: self.session.fix(run, event.settings, event.keep, event.save)
-        )
+        self._begin_on_run(lambda run: self.session.fix(run, event.request))
 
     @on(StudyPane.StudyAsked)
     def _study(self) -> None:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 from engine import jobs
+from engine.fix_request import FixRequest
 from engine.progress import Progress
 from engine.runs.folder import Run
 from engine.runs.results import Results
-from engine.settings import EXECUTION_SETTINGS, FixSettings, StudySettings, as_options
+from engine.settings import EXECUTION_SETTINGS, StudySettings, as_options
 from engine.study import jobs as study_jobs
 from engine.trial import Question
 from engine.worker import Engine, Worker
@@ -66,11 +67,9 @@ class Session:
         self.request, self.run = Request(str(run.path)), run
         self.worker = self.engine.submit(partial(jobs.watch, run)) if run.is_locked() else None
 
-    def fix(self, run: Run, settings: FixSettings, keep: list[Path], save: Path | None) -> None:
+    def fix(self, run: Run, request: FixRequest) -> None:
         self.request = self.request.for_run(run)
-        self.worker = self.engine.submit(
-            partial(jobs.fix, run, settings, keep, save, self.request.typed)
-        )
+        self.worker = self.engine.submit(partial(jobs.fix, run, request, self.request.typed))
 
     def study(self, run: Run) -> None:
         execution = {k: v for k, v in self.request.for_run(run).typed.items() if k != "gpus"}

@@ -22,6 +22,8 @@ def trial_lines(trial: Trial, results: Results) -> list[str]:
         lines.append(f"Nearest entries: {'  '.join(f'{label(t)} #{t}' for t in trial.nearest)}")
     for token, reason in trial.left_alone.items():
         lines.append(f"{quoted(texts[token])} is left alone ({printable(reason)}).")
+    for token in trial.outdated:
+        lines.append(f"The patch of {quoted(texts[token])} is from version 0.1.0. Run `fix` again.")
     return lines
 
 

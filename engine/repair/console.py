@@ -1,12 +1,11 @@
 """Answers the fix-test console: the original and the fixed reply, side by side."""
 
 from collections.abc import Iterator
-from itertools import zip_longest
 
 import torch
 
 from engine.model.forward import require_finite
-from engine.model.prompts import compile_probe
+from engine.model.prompts import compile_probe, encode_tail
 from engine.model.tokens import decode
 from engine.probe import Probe, judge
 from engine.repair.fixing import METHODS
@@ -15,14 +14,17 @@ from engine.repair.method import Method
 from engine.repair.patch import Patch, PatchedHead
 from engine.repair.workshop import Workshop
 from engine.residence import model_of
-from engine.runs.fixes import Fix, Repair, finished_fixes, kept_text
+from engine.runs.fixes import METHOD_VERSION, Fix, FixPlan, Repair, finished_fixes, kept_text
 from engine.runs.results import Results
 from engine.settings import FixSettings, Settings
 from engine.steps import Steps
-from engine.trial import Question, Side
+from engine.trial import Question, Sentence, Side
 from engine.vocabulary import Verdict
 from engine.worker import Job
 from profiles.probe import ProbeSpec
+
+SENTENCES = (("Yesterday I read about", " and it was"), ("The best thing about", " is that"))
+SENTENCE_TOKENS = 12  # by which each goes on
 
 
 def answer(
@@ -41,29 +43,38 @@ def answer(
 class _Console:
     def __init__(self, workshop: Workshop, question: Question, probe: Probe) -> None:
         self._workshop, self._question, self._probe = workshop, question, probe
+        self._model = workshop.model
         self._trial = look_up(question, workshop.results, workshop.encode)
-        self._update(probe=probe.name)
+        self._sentences = self._sentence_ids()
+        texts = decode(self._model.tokenizer, self._sentences)
+        self._update(probe=probe.name, sentences=[Sentence(text=text) for text in texts])
 
     def steps(self) -> Steps[None]:
-        results, ids = self._workshop.results, self._trial.ids
+        results, ids = self._workshop.results, list(dict.fromkeys(self._trial.ids))
         method, repairs = self._stored()
-        failed = results.failed
-        missing = [token for token in dict.fromkeys(ids) if failed[token] and token not in repairs]
-        untested = len(ids) == 1 and results.verdicts[ids[0]] == Verdict.unchecked
-        sides = {"original": Patch(self._workshop.model, [])}
-        if missing or untested:  # the original has no need to wait for the repair
-            yield from self._stream(sides)
-            sides = {}
-            if untested and not self._trial.original.passed and ids[0] not in repairs:
-                missing = ids
-            repairs |= yield from self._repair_now(method, missing)
+        unpatched = Patch(self._model, [])
+        yield from self._ask("original", unpatched)
+
+        needs_repair = results.failed | results.broken
+        missing = [token for token in ids if needs_repair[token]]
+        is_unscanned = len(ids) == 1 and results.verdicts[ids[0]] == Verdict.unchecked
+        if is_unscanned and not self._trial.original.passed:
+            missing = ids
+        if self._question.method != "embedding":
+            missing = [token for token in missing if results.verdicts[token] != Verdict.untestable]
+        repairs |= yield from self._repair_now(method, [t for t in missing if t not in repairs])
+
         kept = [repair for repair in repairs.values() if not repair.reason]
-        patch = method.patch(kept) if kept else Patch(self._workshop.model, [])
+        patch = method.patch(kept) if kept else unpatched
+        own = [repairs[token] for token in ids if token in repairs]
         self._update(
-            patched=[token for token in dict.fromkeys(ids) if token in patch.ids],
-            left_alone={t: reason for t in ids if t in repairs and (reason := repairs[t].reason)},
+            patched=[token for token in ids if token in patch.ids],
+            outdated=[repair.id for repair in own if repair.row is not None and not repair.score],
+            left_alone={repair.id: repair.reason for repair in own if repair.reason},
         )
-        yield from self._stream(sides | {"fixed": patch})
+        yield from self._ask("fixed", patch)
+        yield from self._continue_sentences("original", unpatched)
+        yield from self._continue_sentences("fixed", patch)
 
     def _stored(self) -> tuple[Method, dict[int, Repair]]:
         """The method's latest fix, and what other fixes and this console made of the tokens."""
@@ -76,7 +87,9 @@ class _Console:
         for number, (fix, _) in reversed(list(enumerate(fixes))):
             settled = fix.read_repairs("settled") or []
             repairs |= {r.id: r for r in settled if number == 0 or r.id in self._trial.ids}
-        return METHODS[name](self._workshop, *fixes[0]), repairs
+        latest, settings = fixes[0]
+        plan = FixPlan(settings=settings, tokens=[], keep=kept_text(run))
+        return METHODS[name](self._workshop, latest, plan), repairs
 
     def _repair_now(self, method: Method, tokens: list[int]) -> Steps[dict[int, Repair]]:
         if not tokens:
@@ -86,30 +99,60 @@ class _Console:
         method.report = lambda share: job.stage("repair", round(100 * share), 100)
         yield from method.prepare(tokens)
         job.stage("repair")
-        repairs = yield from method.settle((yield from method.repair(tokens)))
-        for repair in repairs:  # only now, with the harm check behind it
+        repairs: list[Repair] = []
+        if possible := [token for token in tokens if token not in method.obstacles]:
+            repairs = yield from method.repair(possible)
+        repairs = yield from method.settle(repairs)
+        for repair in repairs:
             self._spot.write_repairs(f"token-{repair.id}", [repair])
         job.stage("repair", 100, 100)
         return {repair.id: repair for repair in repairs}
 
-    def _stream(self, sides: dict[str, Patch]) -> Steps[None]:
-        for states in zip_longest(*map(self._reply, sides.values())):
-            self._update(**{name: side for name, side in zip(sides, states, strict=True) if side})
+    def _ask(self, side: str, patch: Patch) -> Steps[None]:
+        probe, trial, reply = self._probe, self._trial, ""
+        length = patch.reply_tokens(trial.ids, probe.max_new_tokens)
+        for reply in self._generate(patch, probe.head_ids, trial.ids + probe.tail_ids, length):
+            self._update(**{side: Side(reply=reply)})
             yield
+        passed = judge(probe.match, trial.text, reply, complete=True)
+        self._update(**{side: Side(reply=reply, passed=passed)})
 
-    def _reply(self, patch: Patch) -> Iterator[Side]:
-        model, probe, trial = self._workshop.model, self._probe, self._trial
-        rows = PatchedHead(patch, model.forward.head, probe.head_ids).start(1)
-        step, reply, text = patch.spell([*trial.ids, *probe.tail_ids]), [], ""
-        for _ in range(patch.reply_tokens(trial.ids, probe.max_new_tokens)):
+    def _sentence_ids(self) -> list[list[int]]:
+        """A token is put into sentences. A longer text is one itself."""
+        trial = self._trial
+        if len(trial.ids) > 1:
+            return [trial.ids]
+        sentences = []
+        for before, after in SENTENCES:
+            if not trial.text.startswith(" "):
+                before, after = f'{before} "', f'"{after}'
+            tail = encode_tail(self._model.tokenizer, after)
+            sentences.append(self._workshop.encode(before) + trial.ids + tail)
+        return sentences
+
+    def _continue_sentences(self, side: str, patch: Patch) -> Steps[None]:
+        for number, ids in enumerate(self._sentences):
+            for reply in self._generate(patch, self._workshop.text_start, ids, SENTENCE_TOKENS):
+                sentences = list(self._trial.sentences)
+                sentences[number] = sentences[number].model_copy(update={side: reply})
+                self._update(sentences=sentences)
+                yield
+
+    def _generate(
+        self, patch: Patch, head_ids: list[int], ids: list[int], length: int
+    ) -> Iterator[str]:
+        """The greedy reply so far, after each of its tokens."""
+        model = self._model
+        rows = PatchedHead(patch, model.forward.head, head_ids).start(1)
+        step, reply = patch.spell(ids), []
+        for _ in range(length):
             best, token = rows.advance(torch.tensor([step], device=model.device))[0].max(0)
             require_finite(best)
-            if (step := [int(token)])[0] in probe.eos_ids:
-                break
+            step = [int(token)]
+            if step[0] in self._probe.eos_ids:
+                return
             reply += step
-            [text] = decode(model.tokenizer, [reply])
-            yield Side(reply=text)
-        yield Side(reply=text, passed=judge(probe.match, trial.text, text, complete=True))
+            yield decode(model.tokenizer, [reply])[0]
 
     def _update(self, **changes: object) -> None:
         self._trial = self._trial.model_copy(update=changes)
@@ -117,4 +160,4 @@ class _Console:
 
     @property
     def _spot(self) -> Fix:
-        return Fix(self._workshop.run, f"{self._question.method}-console")
+        return Fix(self._workshop.run, f"{self._question.method}-console-{METHOD_VERSION}")

@@ -76,9 +76,7 @@ class SplitPatch(Patch):
 class SplitMethod(Method):
     def prepare(self, tokens: list[int]) -> Steps[None]:
         merges = self._merges
-        self.obstacles = {
-            t: "a single byte has no pieces" for t in tokens if t not in merges.parts
-        }
+        self.obstacles = {t: "a single byte has no pieces" for t in tokens if t not in merges.parts}
         self.obstacles |= {t: "an added token has no merge" for t in tokens if t in merges.added}
         self.obstacles |= self._needed(set(tokens) - self.obstacles.keys())
         self._spellings = merges.spellings(set(tokens) - self.obstacles.keys())

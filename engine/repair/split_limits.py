@@ -14,7 +14,6 @@ TOKEN_COST_LIMIT = 4e-5  # one token's harm over the positions after it, times i
 TOTAL_COST_LIMIT = 5e-4  # the sum of those
 
 
-
 def harm_reason(repair: Repair) -> str | None:
     limit = AFTER_COMMON_LIMIT if repair.share > COMMON else NEXT_TOKEN_LIMIT
     if not repair.next_nats <= limit:

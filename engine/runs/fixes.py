@@ -13,7 +13,6 @@ from engine.runs.scorecards import Scorecard, StoredSettings, TokenScore
 from engine.settings import FixSettings, TrainingSettings, expand_ranges
 from engine.vocabulary import Floats
 
-
 METHOD_VERSION = 2  # part of a fix's name, so that an older method's results are never reused
 # A repair's fields that are stored as arrays, with the names of their ids and their values.
 ROW_ARRAYS = {"row": ("ids", "rows"), "output_row": ("output_ids", "output_rows")}

@@ -245,7 +245,9 @@ class Evaluator:
         settings = FixSettings(tokens=self._settings.tokens, **changes)
         execution = self._scan.model_dump(include=EXECUTION_SETTINGS)
         try:
-            return (yield from jobs.fix(self._truth.run, FixRequest(settings), execution, self._job))
+            return (
+                yield from jobs.fix(self._truth.run, FixRequest(settings), execution, self._job)
+            )
         except InputError as error:
             self._job.note(f"Left out {settings.method}: {error}")
             return None

@@ -18,15 +18,26 @@ def fix(
     execution: dict[str, object],
     keep: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Text on which the model must behave as before."),
+        typer.Option(metavar="FILE", help="Your own text, in any format that check reads."),
     ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the repaired model to a new folder.")
     ] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option("--from", metavar="MODEL", help="Copy the rows from a related model."),
+    ] = None,
+    meanings: Annotated[
+        list[str] | None,
+        typer.Option("--as", metavar="ID=TEXT", help="Give this token the meaning of this text."),
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Do the fix again.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Repair a run's glitch tokens and print the scorecard. The same command again resumes."""
+    """Repair a run's broken tokens and print the scorecard. The same command again resumes."""
     from engine import jobs
+    from engine.fix_request import FixRequest
 
     settings = from_typed(FixSettings, typed)
-    drive(partial(jobs.fix, catalog.find_run(run), settings, keep or [], save, execution), as_json)
+    request = FixRequest(settings, keep or [], save, reference, meanings or [], fresh)
+    drive(partial(jobs.fix, catalog.find_run(run), request, execution), as_json)

@@ -66,4 +66,12 @@ def _columns(trial: Trial, method: str) -> list[str]:
         column(f"original, {trial.probe}", trial.original),
         column(f"fixed, {method}", trial.fixed),
     )
-    return [f"{set_cell_size(a, COLUMN)} | {b}" for a, b in zip_longest(*sides, fillvalue="")]
+    lines = _side_by_side(*sides)
+    for sentence in trial.sentences:
+        replies = (chop_cells(quoted(text), COLUMN) for text in (sentence.original, sentence.fixed))
+        lines += ["", f"{quoted(sentence.text)} goes on:", *_side_by_side(*replies)]
+    return lines
+
+
+def _side_by_side(*columns: list[str]) -> list[str]:
+    return [f"{set_cell_size(a, COLUMN)} | {b}" for a, b in zip_longest(*columns, fillvalue="")]

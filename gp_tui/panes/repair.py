@@ -11,6 +11,8 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets import Button, Input, Label
 
+from engine.escapes import unescaped
+from engine.fix_request import FixRequest
 from engine.progress import Stage
 from engine.runs.fixes import finished_fixes
 from engine.settings import FixSettings, from_typed
@@ -22,10 +24,15 @@ from gp_tui.widgets.stage_bar import stage_bar
 
 STAGES: tuple[Stage, ...] = ("load", "write", "calibrate", "train", "repair", "score", "save")
 EMPTY = (
-    "A fix gives each glitch token a new embedding, and keeps it only if ordinary text is "
-    "unharmed. Its scorecard appears here: pass rates on probes that it never trained on, and the "
-    "loss on text that it never saw. Name a folder to get a model that loads without this tool."
+    "A fix teaches each broken token to act as its spelling does, and keeps the new rows only if "
+    "they do better on text that they were not trained on. Its scorecard appears here. Name a "
+    "folder to get a model that loads without this tool."
 )
+FIELDS = {  # all optional
+    "keep": "a file of your own text, to train on too",
+    "from": "a related model, to copy the rows from",
+    "as": "ID=TEXT, to give a token the meaning of a text",
+}
 
 
 class RepairPane(PaneWithSettings):
@@ -34,9 +41,7 @@ class RepairPane(PaneWithSettings):
 
     @dataclass
     class FixAsked(Message):
-        settings: FixSettings
-        keep: list[Path]
-        save: Path | None
+        request: FixRequest
 
     def compose(self) -> ComposeResult:
         with HorizontalGroup(classes="controls"):
@@ -46,11 +51,10 @@ class RepairPane(PaneWithSettings):
             )
             yield Button("Fix", "primary", id="fix", compact=True)
             yield Button("Settings", id="settings", compact=True)
-        with HorizontalGroup(classes="controls"):
-            yield Label("Keep")
-            yield Input(
-                placeholder="a text file to leave unharmed (optional)", id="keep", compact=True
-            )
+        for name, purpose in FIELDS.items():
+            with HorizontalGroup(classes="controls"):
+                yield Label(name.title())
+                yield Input(placeholder=f"{purpose} (optional)", id=name, compact=True)
         yield Lines("options", classes="hint")
         yield Lines("fixing", "Progress")
         with VerticalScroll(id="cards", classes="box") as box:
@@ -63,15 +67,16 @@ class RepairPane(PaneWithSettings):
     @on(Button.Pressed, "#fix")
     @on(Input.Submitted)
     def _ask_for_fix(self) -> None:
-        keep, save = (self.query_one(name, Input).value.strip() for name in ("#keep", "#save"))
-        self.take_focus()
-        self.post_message(
-            self.FixAsked(
-                from_typed(FixSettings, self.typed),
-                [Path(keep)] if keep else [],
-                Path(save) if save else None,
-            )
+        typed = {field.id: field.value for field in self.query(Input) if field.value.strip()}
+        request = FixRequest(
+            from_typed(FixSettings, self.typed),
+            keep=[Path(typed["keep"].strip())] if "keep" in typed else [],
+            save=Path(typed["save"].strip()) if "save" in typed else None,
+            reference=typed["from"].strip() if "from" in typed else None,
+            meanings=[unescaped(typed["as"])] if "as" in typed else [],
         )
+        self.take_focus()
+        self.post_message(self.FixAsked(request))
 
     def show_results(self) -> None:
         lines: list[Content | str] = []

@@ -1,4 +1,4 @@
-"""The console's answer: what the text is made of, and two replies with their differences marked."""
+"""The console's answer: two replies with their differences marked, and ordinary sentences."""
 
 import re
 from difflib import SequenceMatcher
@@ -9,7 +9,7 @@ from textual.content import Content
 
 from engine.escapes import visible
 from engine.trial import Side, Trial
-from gp_tui.widgets.lines import Lines, mark
+from gp_tui.widgets.lines import MUTED, Lines, mark, styled
 
 
 class SideBySide(Horizontal):
@@ -19,9 +19,15 @@ class SideBySide(Horizontal):
 
     def show(self, trial: Trial | None) -> None:
         sides = (trial.original, trial.fixed) if trial else (Side(), Side())
+        sentences = trial.sentences if trial else []
         for box, (side, other) in zip(self.query(Lines), (sides, sides[::-1]), strict=True):
             verdict = Content() if side.passed is None else mark(side.passed)
-            box.set([verdict, _marked(side.reply, other)])
+            lines = [verdict, _marked(side.reply, other)]
+            for sentence in sentences:
+                reply = sentence.fixed if box.id == "fixed" else sentence.original
+                start = styled(visible(sentence.text), MUTED)
+                lines += [Content(), start + Content(visible(reply))]
+            box.set(lines)
 
 
 def _marked(reply: str, other: Side) -> Content:

@@ -94,7 +94,10 @@ class ContextWriter:
     ) -> Steps[tuple[Contexts, Contexts]]:
         """Each token gets the openings that suit it best."""
         suitability, chosen = self._suitability(passages, shape.before), []
-        for held_out, count in ((False, shape.count), (True, -(-shape.count // HELD_OUT_EVERY))):
+        for held_out, count in (
+            (False, shape.contexts),
+            (True, -(-shape.contexts // HELD_OUT_EVERY)),
+        ):
             numbers = passages.numbers(held_out)
             chosen.append(numbers[suitability[:, numbers].topk(count).indices.cpu()])
         occurrences = [
@@ -110,10 +113,11 @@ class ContextWriter:
     ) -> Steps[tuple[Contexts, Contexts] | None]:
         """From the tokens' occurrences in the user's text, if there are any."""
         occurrences: list[Occurrence] = []
-        openings, held_out = [], []
+        openings: list[list[int]] = []
+        held_out = []
         for owner, teacher in enumerate(self.teachers):
             places = keep.places(teacher.token)
-            order = torch.randperm(len(places), generator=self.random)[: shape.count].tolist()
+            order = torch.randperm(len(places), generator=self.random)[: shape.contexts].tolist()
             stretches = keep.around(places[order], shape.before, shape.after).tolist()
             for number, ids in enumerate(stretches):
                 occurrences.append(Occurrence(owner, len(openings), ids[shape.before + 1 :]))

@@ -47,7 +47,7 @@ def refusal(score: TokenScore, is_broken: bool) -> str | None:
 def _distances(layer: OutputLayer, contexts: list[Contexts], inputs: Tensor) -> Tensor:
     """[tokens]: the KL divergence of the predictions after each from its teacher's, in nats a
     position. Each shape of context counts alike."""
-    sums, shapes = torch.zeros(2, len(inputs), device=inputs.device)
+    sums, shapes = inputs.new_zeros(len(inputs)), inputs.new_zeros(len(inputs))
     for shape in contexts:
         with torch.no_grad():
             hidden = states_in_contexts(layer, shape, inputs)

@@ -118,7 +118,9 @@ class EmbeddingMethod(Method):
             token,
             spelling=self._chooser.spell(token) if self._broken[token] else [],
             row=rows.input.cpu().numpy() if teacher.changes_input or changes_both else None,
-            output_row=rows.output.cpu().numpy() if teacher.changes_output or changes_both else None,
+            output_row=rows.output.cpu().numpy()
+            if teacher.changes_output or changes_both
+            else None,
             score=score,
         )
 

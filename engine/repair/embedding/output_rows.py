@@ -60,13 +60,18 @@ class OutputFit:
         def loss() -> Tensor:
             optimizer.zero_grad()
             rows = start + move @ self._basis.T
-            mistakes = softplus(signs * layer.log_odds(tokens, rows, copying.flat())).sum() / prompts
-            total = mistakes + self._excess(tokens, rows).relu().square().sum() + move.square().sum()
+            mistakes = (
+                softplus(signs * layer.log_odds(tokens, rows, copying.flat())).sum() / prompts
+            )
+            total = (
+                mistakes + self._excess(tokens, rows).relu().square().sum() + move.square().sum()
+            )
             total.backward()
             return total
 
         optimizer.step(loss)
-        return start + move.detach() @ self._basis.T
+        fitted: Tensor = start + move.detach() @ self._basis.T
+        return fitted
 
     def _excess(self, tokens: Tensor, rows: Tensor) -> Tensor:
         return self._log_frequencies(tokens, rows) - self._typical
@@ -91,5 +96,7 @@ class OutputFit:
 
 
 def _ridge(moments: Tensor, targets: Tensor, penalty: Tensor) -> Tensor:
-    solution: Tensor = torch.linalg.solve(moments + penalty * torch.eye(len(moments)).to(moments), targets)
+    solution: Tensor = torch.linalg.solve(
+        moments + penalty * torch.eye(len(moments)).to(moments), targets
+    )
     return solution

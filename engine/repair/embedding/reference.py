@@ -28,7 +28,9 @@ class RowPair(NamedTuple):
     output: Tensor
 
 
-def read_reference(workshop: Workshop, source: Source, tokens: list[int]) -> Steps[dict[int, RowPair]]:
+def read_reference(
+    workshop: Workshop, source: Source, tokens: list[int]
+) -> Steps[dict[int, RowPair]]:
     """Leaves out the tokens that the reference lacks, or in which it is no better."""
     model = workshop.model
     if source.is_folder and (yield from resolve(source.name)) != source:
@@ -95,8 +97,8 @@ def _require_related(
     cosines = torch.cosine_similarity(own - own.nanmean(0), theirs - theirs.nanmean(0))
     if not cosines.nanmedian() > RELATED_ABOVE:
         raise InputError(
-            f"The embeddings of {source.name} are unrelated to this model's, so its rows would mean "
-            "nothing here. Give --from a model with the same base and tokenizer."
+            f"The embeddings of {source.name} are unrelated to this model's, so its rows would "
+            "mean nothing here. Give --from a model with the same base and tokenizer."
         )
 
 

@@ -48,7 +48,9 @@ class Teachers:
             is_understood = token in understood or cause == "unspeakable"
             changes_output = bool(self._broken[token]) and cause != "unreadable"
             if token in self._meanings:
-                teachers[token] = Teacher(token, "text", self._meanings[token], True, changes_output)
+                teachers[token] = Teacher(
+                    token, "text", self._meanings[token], True, changes_output
+                )
             elif token in in_reference:
                 teachers[token] = Teacher(token, "reference", [token], True, True)
             elif not self._broken[token]:

@@ -29,7 +29,9 @@ class Predictions:
     @classmethod
     def join(cls, parts: list[Self]) -> Self:
         """One after another in the text."""
-        return cls(*(torch.cat([getattr(p, field.name) for p in parts], 1) for field in fields(cls)))
+        return cls(
+            *(torch.cat([getattr(p, field.name) for p in parts], 1) for field in fields(cls))
+        )
 
 
 def write(

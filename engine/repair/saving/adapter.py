@@ -41,7 +41,9 @@ class AdapterCheckpoint:
             for key, weight in module.get_submodule(name).state_dict().items():
                 saved = weight.to("cpu", memory_format=torch.contiguous_format, copy=True)
                 tensors[f"{PEFT_PREFIX}{name}.{key}"] = saved
-            tensors[f"{PEFT_PREFIX}{name}.weight"].index_copy_(0, rows.ids, rows.rows.to(saved.dtype))
+            tensors[f"{PEFT_PREFIX}{name}.weight"].index_copy_(
+                0, rows.ids, rows.rows.to(saved.dtype)
+            )
         write_tensors(folder / self._file.name, tensors, like=self._file)
 
         config = read_json(self._folder / CONFIG)

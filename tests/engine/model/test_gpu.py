@@ -69,7 +69,6 @@ def test_a_model_on_two_devices_is_scanned_and_fixed(
     """The CPU stands in for a second card."""
     places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu", "model.rotary_emb": "cpu"}
     places |= {"model.layers.1": 0, "model.norm": 0, "lm_head": 0}
-    monkeypatch.setattr("engine.repair.embedding.CHECKS_TO_PASS", 0)  # it knows no other pattern
     speed_up = loading.use_fast_kernels
     monkeypatch.setattr(
         loading,
