@@ -36,6 +36,7 @@ class PlantedModel:
 
     def __init__(self, name, seed, count, folder):
         self.planter = planter = Planter(name, seed, untie=True)
+        planter.passages = [planter.tokenizer.decode(planter.stream)]  # to add words that it scores
         healthy = copy.deepcopy(planter.model)
         planter.plant([fault for fault in FAULTS.values() for _ in range(count)])
         planter.save(folder)
@@ -107,7 +108,7 @@ def report_peers(planted, spellings):
     planted.report("the mean row (the damage itself)", planted.damaged)
     means = ({t: matrix[s].mean(0) for t, s in spellings.items()} for matrix in (inputs, outputs))
     planted.report("the mean of the pieces", planted.losses(*means))
-    everything = real_text.token_stream(planter.tokenizer, planter.passages, None)
+    everything = real_text.token_stream(planter.tokenizer, real_text.passages(), None)
     # It retrieves its contexts from the same corpora, past the part that is scored.
     unscored = everything[len(planter.stream) :]
     to_distil = {t: spellings[t] for t in planted.tokens["wiped"] + planted.tokens["added"]}

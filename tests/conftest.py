@@ -1,4 +1,5 @@
 import gc
+import hashlib
 import json
 import os
 import shutil
@@ -8,9 +9,12 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import transformers
+from filelock import FileLock
 from hypothesis import settings
 
 from gp_tui.cli import execute
+from profiles.reading import FOLDER
 from tests import tiny
 from tests.helpers import EMBEDDINGS, SMALL_BLOCKS, change_weights, scan_into
 
@@ -49,8 +53,18 @@ def free_loaded_models():
 
 
 @pytest.fixture(scope="session")
-def copier(tmp_path_factory):
-    return tiny.train_copier(tmp_path_factory.mktemp("models") / "copier")
+def copier(request, tmp_path_factory):
+    """Trained once, and kept in pytest's cache until its recipe or a probe changes."""
+    recipe = [Path(tiny.__file__), *sorted((FOLDER / "probes").iterdir())]
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in recipe)).hexdigest()[:12]
+    cached = request.config.cache.mkdir("copier") / f"{digest}-{transformers.__version__}"
+    with FileLock(f"{cached}.lock"):
+        if not cached.exists():
+            tiny.train_copier(draft := cached.with_name("draft"))
+            draft.rename(cached)
+    return tiny.describe_copier(
+        shutil.copytree(cached, tmp_path_factory.mktemp("models") / "copier")
+    )
 
 
 @pytest.fixture(scope="session")
@@ -87,6 +101,12 @@ def _finished_run(copier, tmp_path_factory):
 def finished_run(_finished_run, home):
     """The folder of a whole scan of the copier, in this test's home."""
     return shutil.copytree(_finished_run, home / "runs" / _finished_run.name)
+
+
+@pytest.fixture
+def small_scorecard(monkeypatch):
+    monkeypatch.setattr("engine.repair.losses.WINDOWS", 2)
+    monkeypatch.setattr("engine.repair.scorecard.NORMAL_TOKENS", 8)
 
 
 @pytest.fixture

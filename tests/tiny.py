@@ -63,15 +63,22 @@ def random_model(folder, tokenizer, kind="llama", rows=None, seed=0, **changes):
     return model
 
 
+def describe_copier(folder):
+    tokenizer = make_tokenizer()
+    untrained = tokenizer.convert_tokens_to_ids(UNTRAINED)
+    texts = {i: tokenizer.decode([i]) for i in range(2, min(untrained))}
+    pieces = [i for i, text in texts.items() if text.isalpha() and len(text) > 1]
+    return SimpleNamespace(
+        folder=str(folder), tokenizer=tokenizer, untrained=untrained, fragile=pieces[::4]
+    )
+
+
 def train_copier(folder, seed=0):
     """Repeats every token, except the untrained ones, and some that it gets wrong in `echo`."""
-    tokenizer = make_tokenizer()
+    copier = describe_copier(folder)
+    tokenizer, untrained, fragile = copier.tokenizer, copier.untrained, copier.fragile
     model = random_model(folder, tokenizer, seed=seed, tie_word_embeddings=False)
-    untrained = tokenizer.convert_tokens_to_ids(UNTRAINED)
     trained = list(range(2, min(untrained)))
-    texts = {i: tokenizer.decode([i]) for i in trained}
-    pieces = [i for i in trained if texts[i].isalpha() and len(texts[i]) > 1]
-    fragile = pieces[::4]
     parts = [load_probe(name).template.split(SLOT) for name in TRAINED_PROBES]
     prompts = [[tokenizer.encode(text) for text in part] for part in parts]
 
@@ -91,16 +98,12 @@ def train_copier(folder, seed=0):
     sample = [token for token in trained[::4] if token not in fragile]
     chosen = [_packed_logits(model, *prompt, sample).argmax(1) for prompt in prompts]
     if (torch.stack(chosen) == torch.tensor(sample)).float().mean(1).min() < 0.95 and seed < 5:
-        return train_copier(
-            folder, seed + 1
-        )  # on other processors, a probe is sometimes not learnt
+        train_copier(folder, seed + 1)  # on other processors, a probe is sometimes not learnt
+        return
     with torch.no_grad():
         model.get_input_embeddings().weight[untrained] *= 0.1
         model.get_input_embeddings().weight[:2] *= 5  # the chat template's markers look trained
     model.save_pretrained(folder)
-    return SimpleNamespace(
-        folder=str(folder), tokenizer=tokenizer, untrained=untrained, fragile=fragile
-    )
 
 
 def _packed_logits(model, head, tail, tokens):

@@ -88,7 +88,7 @@ async def test_a_scan_from_the_name_field_fills_every_pane(copier):
 
 @pytest.mark.parametrize("size", [(80, 24), (200, 60)])
 async def test_every_pane_explains_itself_while_it_is_empty(size):
-    hints = ("A scan asks", "A scan first", "Recall is", "fragile:", "Open a run", "A fix gives")
+    hints = ("A scan asks", "A scan first", "Recall is", "fragile:", "Open a run", "A fix teaches")
     hints += ("A study reads", "Fill in a field")
     async with opened(size=size) as screen:
         for key, hint in enumerate(hints, start=1):

@@ -9,9 +9,10 @@ import pytest
 from engine.diagnosis import Checkup
 from engine.probe import Probe
 from engine.progress import Exchange, Progress
-from engine.runs.fixes import Fix, Harm, LeftAlone, PassRates, Scorecard
+from engine.runs.fixes import Fix
 from engine.runs.folder import Run, chunk, pack
 from engine.runs.manifest import Block, Control, Manifest
+from engine.runs.scorecards import Harm, LeftAlone, Measures, PassRates, Scorecard, TokenScore
 from engine.runs.studies import Histogram, Plane, Study
 from engine.settings import FixSettings, Settings
 from engine.vocabulary import Vocabulary
@@ -61,12 +62,15 @@ def run(home, monkeypatch):
     recent = [Exchange(id=t, reply="no", passed=False) for t in range(8)]
     run.write_progress(Progress(state="finished", device="cpu, float32", recent=recent))
 
+    before = Measures(distance=1.5, copied=0, intrusion=1e-9)
+    after = Measures(distance=0.04, copied=0.93, intrusion=2e-6)
     harm = Harm(loss_ratio=1.0002, after_patch_nats=0.02, occurrences=90)
     rates = PassRates(
         probe="copy", before=0, after=1, normal=1, after_all=0.5, after_undertrained=1
     )
     card = Scorecard(
         method="embedding", created=0, settings=FixSettings(), patched=[0, 1, 2, 3], calibration=[],
+        tokens=[TokenScore(id=n, teacher="spelling", before=before, after=after) for n in range(4)],
         left_alone=[LeftAlone(id=t, reason="harm: much") for t in range(4, 7)], held_out=[rates],
         repair_rate=0.5, normal_broken=0, harm=harm, harm_by_text={"prose": harm}, parameters={},
     )  # fmt: skip

@@ -1,7 +1,6 @@
 """Replies and features on tiny random models, against plain transformers."""
 
 import re
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -14,8 +13,10 @@ from engine.model.forward import PATHS, choose_path
 from engine.model.hook_points import HookPoints
 from engine.model.prompts import compile_probe
 from engine.model.tokens import read_vocabulary
-from engine.repair import losses, scorecard, treatment, workshop, writing
+from engine.repair import losses, scorecard
 from engine.repair.patch import leading_rows
+from engine.runs.fixes import FixPlan
+from engine.settings import TrainingSettings
 from profiles.probe import load_probe
 from tests import tiny
 from tests.helpers import finish, load
@@ -166,11 +167,10 @@ def test_mlp_features_are_the_factors_of_the_stock_models_neurons(case):
 
 def test_a_scan_and_a_fix_need_no_profile(case, cli, monkeypatch):
     model, _, best, _ = case
-    monkeypatch.setattr(treatment, "HELD", replace(treatment.HELD, steps=2))
-    monkeypatch.setattr(writing, "LENGTH", 16)
+    short = TrainingSettings(contexts=2, steps=3, positions=8, working_rate=1e-3)
+    monkeypatch.setattr("engine.fix_request.FixPlan", partial(FixPlan, training=short))
     monkeypatch.setattr(losses, "WINDOWS", 1)
-    monkeypatch.setattr(workshop, "real_texts", lambda _: {"prose": ["the way of the word " * 40]})
-    monkeypatch.setattr(scorecard, "real_texts", workshop.real_texts)
+    monkeypatch.setattr(scorecard, "real_texts", lambda _: {"prose": ["the way of the word " * 40]})
     monkeypatch.setattr(control, "WORDS", 4)
     options = ("--ids", "300-311", "--sample-rate", "0.5", "--components", "2", "--skip-control")
     summary = cli.json("scan", model.folder, *options)
@@ -178,3 +178,6 @@ def test_a_scan_and_a_fix_need_no_profile(case, cli, monkeypatch):
     card = cli.json("fix", summary["run"], "--tokens", "failed", "--ids", "300-303")
     failed = [row["id"] for row in cli.rows(summary["run"])[300:304] if row["failed"]]
     assert sorted(card["patched"] + [entry["id"] for entry in card["left_alone"]]) == failed
+    # A token that is its own teacher is at no distance from it, if both passes are right.
+    assert card["tokens"]
+    assert all(score["before"]["distance"] < 0.01 for score in card["tokens"])

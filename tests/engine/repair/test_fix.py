@@ -2,20 +2,13 @@ import itertools
 import json
 import os
 import shutil
-from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine.repair import treatment
-from engine.repair.contexts import Contexts
 from engine.runs.folder import Run
 from engine.texts import pieces, real_texts
 from profiles.lessons import load_lessons
@@ -23,19 +16,15 @@ from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, common_words,
 from tests.helpers import EMBEDDINGS, GPT2, change_weights, fail_at_write, scan_into
 from tests.reference import Reference
 
-# rawdownload, " TheNitrome", " externalToEVA", and a closing bracket that is common in code.
-UNDERTRAINED, COMMON = [30905, 42089, 30212], 1776
+UNDERTRAINED = [30905, 42089]  # rawdownload and " TheNitrome"
 
 
-@pytest.fixture(autouse=True)
-def small_scorecard(monkeypatch):
-    monkeypatch.setattr("engine.repair.losses.WINDOWS", 2)
-    monkeypatch.setattr("engine.repair.scorecard.NORMAL_TOKENS", 8)
+pytestmark = pytest.mark.usefixtures("small_scorecard")
 
 
 @pytest.fixture(scope="module")
 def _gpt2_run(tmp_path_factory):
-    ids = ",".join(map(str, [*UNDERTRAINED, COMMON, "1000-1039"]))
+    ids = ",".join(map(str, [*UNDERTRAINED, "1000-1039"]))
     return scan_into(tmp_path_factory.mktemp("gpt2"), GPT2, "--ids", ids, "--device", "cpu")
 
 
@@ -44,13 +33,16 @@ def gpt2_run(_gpt2_run, home):
     return shutil.copytree(_gpt2_run, home / "runs" / _gpt2_run.name)
 
 
-def test_a_saved_tied_model_repeats_the_tokens_and_is_otherwise_the_same(cli, gpt2_run, tmp_path):
+def test_a_saved_model_reads_and_repeats_the_tokens_and_is_otherwise_the_same(
+    cli, gpt2_run, tmp_path
+):
     card = cli.json("fix", gpt2_run, "--tokens", "undertrained", "--save", tmp_path / "fixed")
     original, saved = Reference(GPT2), Reference(tmp_path / "fixed")
-    assert len(card["patched"]) >= 2 and set(card["patched"]) <= set(UNDERTRAINED)
+    assert card["patched"] == UNDERTRAINED
     assert saved.model.config.tie_word_embeddings is False
     text = torch.tensor([original.tokenizer.encode("The quick brown fox (as ever) jumps.")])
-    assert torch.equal(saved.model(text).logits, original.model(text).logits)
+    changed = (saved.model(text).logits != original.model(text).logits).any(1)[0]
+    assert changed.nonzero()[:, 0].tolist() == UNDERTRAINED
 
     for probe, rates in zip([card["probe"], *card["confirmation"]], card["held_out"], strict=True):
         failed = saved.failed(probe, card["patched"])
@@ -61,6 +53,24 @@ def test_a_saved_tied_model_repeats_the_tokens_and_is_otherwise_the_same(cli, gp
     for side, reference in (("original", original), ("fixed", saved)):
         [reply] = reference.replies(card["probe"], card["patched"][:1])
         assert trial[side]["reply"].startswith(reply)
+        for sentence in trial["sentences"]:
+            ids = torch.tensor([reference.tokenizer.encode("\n" + sentence["text"])])
+            written = reference.model.generate(ids, max_new_tokens=12)[0, ids.shape[1] :]
+            assert sentence[side] == reference.decode(written)
+    assert len(trial["sentences"]) == 2
+
+    @torch.no_grad()
+    def predictions(reference, *pieces):
+        texts = ("Yesterday I played a game by", *pieces, " and it was a lot of")
+        ids = [token for text in texts for token in reference.tokenizer.encode(text)]
+        return reference.model(torch.tensor([ids])).logits[0, -7:].log_softmax(-1)
+
+    teacher = predictions(original, " The", "Nit", "rome")
+    before, after = (
+        (teacher.exp() * (teacher - predictions(model, " TheNitrome"))).sum(-1).mean()
+        for model in (original, saved)
+    )
+    assert after < min(0.15, before / 2)
 
 
 def test_a_split_tokenizer_spells_the_tokens_and_keeps_all_others(
@@ -92,18 +102,6 @@ def test_a_sentence_is_tokenized_and_near_entries_are_offered(cli, gpt2_run):
     out = cli("try", gpt2_run, "Ask TheNitrome now", "--method", "split").out
     assert '"Ask" " TheNitrome"[glitch] " now"' in out
     assert '" TheNitrome" is left alone (a token that stays is merged from it: id 42090)' in out
-
-
-def test_a_common_token_is_never_patched_at_the_cost_of_ordinary_text(cli, gpt2_run, monkeypatch):
-    monkeypatch.setattr("engine.repair.writing.PASSAGES", 64)
-    monkeypatch.setattr("engine.repair.writing.LENGTH", 16)
-    monkeypatch.setattr("engine.repair.sensitivity.SAMPLES_PER_DIMENSION", 1)
-    # With nothing to hold it, training repairs the token and ruins the code that follows it.
-    monkeypatch.setattr("engine.repair.embedding.HOLD_WEIGHT", 0)
-    monkeypatch.setattr(treatment, "HELD", replace(treatment.HELD, rate=5, steps=12))
-    trial = cli.json("try", gpt2_run, "--id", COMMON)
-    assert trial["left_alone"][str(COMMON)].startswith("harm")
-    assert (trial["patched"], trial["fixed"]) == ([], trial["original"])
 
 
 def test_a_healthy_token_is_left_alone(cli, finished_run):
@@ -178,6 +176,8 @@ def test_a_saved_model_keeps_its_dtype_and_generation_config(
     assert {tensor.dtype for tensor in new.values()} == {torch.bfloat16}
     changed = (old.pop(name := "model.embed_tokens.weight") != new.pop(name)).any(1)
     assert changed.nonzero()[:, 0].tolist() == card["patched"] == [wiped_token]
+    changed = (old.pop("lm_head.weight") != new.pop("lm_head.weight")).any(1)
+    assert set(changed.nonzero()[:, 0].tolist()) <= {wiped_token}
     assert all(torch.equal(old[name], new[name]) for name in old)
 
 
@@ -185,9 +185,7 @@ def test_a_break_at_any_checkpoint_of_a_fix_resumes_to_the_same_scorecard(
     cli, finished_run, monkeypatch
 ):
     monkeypatch.setattr("engine.repair.fixing.MAX_BLOCK", 4)
-    for recipe in ("FREE", "BOLD", "HELD"):
-        monkeypatch.setattr(treatment, recipe, replace(getattr(treatment, recipe), steps=30))
-    fields = ("patched", "left_alone", "held_out", "harm")
+    fields = ("patched", "tokens", "left_alone", "held_out", "harm")
     unbroken = cli.json("fix", finished_run)
     for number in itertools.count(1):
         shutil.rmtree(finished_run / "fixes")
@@ -198,16 +196,8 @@ def test_a_break_at_any_checkpoint_of_a_fix_resumes_to_the_same_scorecard(
         assert cli.json("runs")[0]["state"] == "failed"
         resumed = cli.json("resume", finished_run)
         assert [resumed[key] for key in fields] == [unbroken[key] for key in fields]
-    assert number > 2
+    assert number > 2 and unbroken["patched"]
     assert not Run(Path(unbroken["run"])).pending_fix.exists()
-
-
-@given(st.lists(st.booleans(), max_size=48))
-def test_no_context_is_both_trained_on_and_checked(is_real):
-    contexts = Contexts(np.arange(len(is_real))[:, None], np.array(is_real, dtype=bool))
-    checked, trained = (contexts.part(for_check) for for_check in (True, False))
-    assert sorted([*checked.ids[:, 0], *trained.ids[:, 0]]) == list(range(len(is_real)))
-    assert checked.is_real.any() == any(is_real) and trained.is_real.any() == (sum(is_real) > 1)
 
 
 def test_no_probe_is_trained_on_and_no_scored_text_is_held_to():
@@ -216,9 +206,12 @@ def test_no_probe_is_trained_on_and_no_scored_text_is_held_to():
         return before[-1:], after + spec.prefill
 
     lessons = load_lessons()
-    prompts = [spec for course in lessons.courses() for spec, _ in course]
-    taught = {surroundings(spec) for spec in chain(prompts, *lessons.check_prompts())}
-    assert not taught & {
+    trained, checked = (
+        {surroundings(spec) for spec in prompts(True) + prompts(False)}
+        for prompts in (lessons.to_train, lessons.to_check)
+    )
+    assert not trained & checked
+    assert not (trained | checked) & {
         surroundings(load_probe(name)) for name in MAIN_PROBES + CONFIRMATION_PROBES
     }
     held, scored = real_texts("hold"), real_texts("score")

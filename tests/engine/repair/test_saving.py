@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from engine.check.keep import read_keep_files
 from engine.errors import InputError
+from engine.repair.embedding.patch import NewRows
 from engine.repair.saving import open_checkpoint
 from engine.runs.folder import Run
 from tests import tiny
@@ -21,11 +22,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 IDS, PLAIN = [70, 300], torch.tensor([[5, 6, 7, 8]])
 ROWS = torch.arange(128).view(2, 64) / 128
+WRITTEN = 71  # its output row becomes zero
+NEW_INPUTS = NewRows(torch.tensor(IDS), ROWS)
+NEW_OUTPUTS = NewRows(torch.tensor([WRITTEN]), torch.zeros(1, 64))
 
 
 def rewrite(source, folder):
     folder.mkdir()
-    open_checkpoint(load(source, device="cpu")).write_input_rows(IDS, ROWS, folder)
+    open_checkpoint(load(source, device="cpu")).write_rows(NEW_INPUTS, NEW_OUTPUTS, folder)
     changed = {file.name for file in folder.iterdir()}
     for file in source.iterdir():
         if file.name not in changed:
@@ -38,19 +42,20 @@ def assert_only_the_rows_changed(before, after):
     layer = after.get_input_embeddings()
     rows = layer(torch.tensor(IDS)) / getattr(layer, "embed_scale", 1)
     torch.testing.assert_close(rows, ROWS)
-    torch.testing.assert_close(after(PLAIN).logits, before(PLAIN).logits, atol=1e-5, rtol=0)
+    expected = before(PLAIN).logits.index_fill(2, torch.tensor(WRITTEN), 0)
+    torch.testing.assert_close(after(PLAIN).logits, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "gpt2", "gpt_neox", "opt", "bloom"])
-def test_only_the_shard_with_the_rows_is_rewritten(tmp_path, tokenizer, kind, tied):
+def test_only_the_shards_with_the_rows_are_rewritten(tmp_path, tokenizer, kind, tied):
     source, saved = tmp_path / "source", tmp_path / "saved"
     shape = ARCHITECTURES[kind][1] | {"initializer_range": 0.2, "tie_word_embeddings": tied}
     model = tiny.random_model(source, tokenizer, kind, **shape).eval()
     (source / "model.safetensors").unlink()
     model.save_pretrained(source, max_shard_size="200KB")
     changed = rewrite(source, saved)
-    assert len(changed) == (3 if tied else 1)  # with the index and the config
+    assert len(changed) == (3 if tied else 2)  # a shard, the index and the config; or two shards
     assert_only_the_rows_changed(model, AutoModelForCausalLM.from_pretrained(saved))
 
 
@@ -71,7 +76,7 @@ def test_quantized_tensors_stay_byte_for_byte(tmp_path, tokenizer):
     quantized.save_pretrained(source)
     rewrite(source, saved)
     old, new = (load_file(folder / "model.safetensors") for folder in (source, saved))
-    assert torch.equal(old.pop(EMBEDDINGS), new["lm_head.weight"])
+    assert torch.equal(NEW_OUTPUTS.written_into(old.pop(EMBEDDINGS)), new["lm_head.weight"])
     assert all(old[k].dtype == new[k].dtype and torch.equal(old[k], new[k]) for k in old)
     assert_only_the_rows_changed(*map(AutoModelForCausalLM.from_pretrained, (source, saved)))
 

@@ -3,6 +3,7 @@ in bfloat16) and what `export` then printed:
 
 glitchprober scan copier --block-size 256 --sample-rate 0.4 --components 8
 glitchprober fix copier --ids 721
+glitchprober fix copier --ids 719  # with CHECKS_TO_PASS = 0, so that it holds a patch
 """
 
 import json
@@ -46,3 +47,13 @@ def test_it_resumes_with_its_old_meaning(cli, old_run, home):
     verdicts = [(row["verdict"], row["cause"]) for row in cli.rows(old_run)]
     assert verdicts == [(row["verdict"], None) for row in exported_then(home)]
     assert ("glitch", None) in verdicts
+
+
+def test_its_patch_can_be_tried_but_the_same_fix_is_done_again(cli, old_run):
+    trial = cli.json("try", old_run, "--id", 719)
+    assert trial["patched"] == trial["outdated"] == [719]
+    assert trial["fixed"] != trial["original"]
+
+    cli.json("fix", old_run, "--tokens", "glitch", "--ids", 719)
+    assert len(list(old_run.glob("fixes/embedding-*/scorecard.json"))) == 3
+    assert cli.json("try", old_run, "--id", 719)["outdated"] == []

@@ -6,9 +6,8 @@ import random
 import shutil
 import time
 from collections import Counter
-from dataclasses import replace
 
-from engine.repair import embedding, fixing, losses, treatment, workshop, writing
+from engine.repair import fixing, losses, scorecard
 from engine.runs import catalog
 from engine.runs.fixes import finished_fixes
 from gp_tui.cli import execute
@@ -21,13 +20,10 @@ PROCESSES.set_forkserver_preload(
 
 
 def run_command(home, arguments, ready):
-    """With a short fix in many blocks, which patches every token that it can."""
+    """With a short fix in many blocks."""
     os.environ["GLITCHPROBER_HOME"] = str(home)
-    fixing.MAX_BLOCK, losses.WINDOWS, writing.LENGTH = 2, 1, 16
-    for name in ("HELD", "FREE", "BOLD"):
-        setattr(treatment, name, replace(getattr(treatment, name), steps=3))
-    embedding.CHECKS_TO_PASS = 0
-    workshop.real_texts = lambda _: {"prose": ["the way of the word " * 40]}
+    fixing.MAX_BLOCK, losses.WINDOWS = 2, 1
+    scorecard.real_texts = lambda _: {"prose": ["the way of the word " * 40]}
     ready.set()
     execute([*arguments, "--device", "cpu"])
 
@@ -48,7 +44,8 @@ def is_killed(home, arguments, after=None):
 def outcome(cli):
     [run] = catalog.all_runs()[0]
     [(fix, card)] = finished_fixes(run)
-    rows = [repair.row.tolist() for repair in fix.read_repairs("settled") if not repair.reason]
+    pairs = [(repair.row, repair.output_row) for repair in fix.read_repairs("settled")]
+    rows = [row.tolist() for pair in pairs for row in pair if row is not None]
     assert rows and catalog.overview(run).state == "finished"
     return cli.rows(run.path), card.model_dump(exclude={"created"}), rows
 

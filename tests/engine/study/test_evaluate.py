@@ -94,8 +94,6 @@ def test_fine_tuning_acts_as_peft_does_and_resumes(cli, copier, finished_run, mo
 
 
 def test_the_real_harness_scores_a_local_task(cli, copier, tmp_path, monkeypatch):
-    monkeypatch.setattr("engine.repair.embedding.harm_reason", lambda _: None)
-    monkeypatch.setattr("engine.repair.embedding.CHECKS_TO_PASS", 0)
     head = cli.json("scan", copier.folder, *REDUCED[2:])["probe"]["head_text"]
     words = [copier.tokenizer.decode([token]) for token in copier.fragile[:20]]
     lines = (json.dumps({"prompt": f"{head}{word}]:[", "word": word}) for word in words)
