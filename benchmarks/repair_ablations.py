@@ -34,7 +34,6 @@ ABLATIONS = {  # settings, or a part that is replaced
     "as it is": {},
     "no KL term": patch.object(InputTraining, "_divergences", lambda *_: 0),
     "no hidden-state term": {"hidden_weight": 0},
-    "no copying term": {"copy_weight": 0},
     "no far contexts": patch.object(TrainingSettings, "shapes", SHAPES[:2]),
     "only far contexts": patch.object(TrainingSettings, "shapes", SHAPES[2:]),
     "openings at random": patch.object(

@@ -137,7 +137,14 @@ def main():
 
         layers = saved.model.get_input_embeddings(), saved.model.get_output_embeddings()
         planted.print_heading()
-        planted.report("fix", planted.losses(*(layer.weight for layer in layers)))
+        losses = planted.losses(*(layer.weight for layer in layers))
+        planted.report("fix", losses)
+        for (token, side), loss in losses.items():
+            if loss > (damaged := planted.damaged[token, side]):
+                healthy, text = planted.healthy[token, side], saved.decode([token])
+                print(
+                    f"  {text!r}, {side}: {loss:.2f}; damaged {damaged:.2f}, healthy {healthy:.2f}"
+                )
         [(fix, _)] = finished_fixes(Run(Path(card["run"])))
         spellings = {repair.id: repair.spelling for repair in fix.read_repairs("settled")}
         report_peers(planted, {token: spellings.get(token) or [token] for token in tokens})

@@ -175,13 +175,13 @@ class TrainingSettings(BaseModel, frozen=True):
     short_opening: int = 8  # tokens before the token
     long_opening: int = 28
     near: int = 4  # positions after the token, in the short shapes
-    positions: int = 24  # of each token in a step, and after the token in the far shape
-    steps: int = 24
+    positions: int = 12  # of each token in a step; twice as many in the far shape
+    steps: int = 42
     learning_rate: float = 0.2  # in standard deviations of the input matrix
-    working_rate: float = 0.1  # likewise, for a token that is its own teacher
+    working_rate: float = 0.03  # likewise, for a token that is its own teacher
     momentum: float = 0.8
     hidden_weight: float = 0.3  # beside the KL divergence
-    copy_weight: float = 0.03
+    copy_weight: float = 0.2  # for a token that keeps its output row
     fit_prompts: int = 6  # copying prompts that an output row is fitted on
     ridge: float = 0.2  # of the map from input rows to a first guess at an output row
     move_cost: float = 0.003  # of moving an output row from its guess
@@ -193,7 +193,7 @@ class TrainingSettings(BaseModel, frozen=True):
         return [
             ContextShape(self.short_opening, self.near, self.contexts),
             ContextShape(self.long_opening, self.near, self.contexts),
-            ContextShape(middling, self.positions, max(1, self.contexts // self.near)),
+            ContextShape(middling, 2 * self.positions, max(1, self.contexts // self.near)),
         ]
 
 

@@ -16,7 +16,7 @@ from engine.runs.scorecards import Harm
 from engine.steps import Steps
 from profiles.probe import SLOT, ProbeSpec
 
-WINDOWS, WINDOW_TOKENS = 32, 96  # of each text
+WINDOWS, WINDOW_TOKENS = 12, 96  # of each text
 OCCURRENCES, LEAD_IN = 150, 20
 POSITIONS = 768  # in one pass
 

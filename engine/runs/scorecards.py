@@ -23,7 +23,7 @@ class Measures(BaseModel, frozen=True):
     """Of one token, on contexts and prompts that it was not trained on."""
 
     distance: float  # KL divergence of the predictions after it from its teacher's, in nats
-    copied: float  # the probability of its own id where a prompt asks for it
+    copied: float  # the probability of its text where a prompt asks for it
     intrusion: float  # its mean probability in ordinary text
 
 

@@ -7,7 +7,8 @@ from engine.diagnose.intrusion import FREQUENT_ABOVE, HIJACKS_ABOVE
 from engine.repair.embedding.contexts import Contexts
 from engine.repair.embedding.materials import Materials
 from engine.repair.embedding.output_layer import OutputLayer
-from engine.repair.embedding.student import copying_states, states_in_contexts
+from engine.repair.embedding.student import copying_log_probabilities, states_in_contexts
+from engine.repair.embedding.teachers import Teacher
 from engine.runs.scorecards import Measures, TokenScore
 from engine.steps import Steps
 
@@ -16,13 +17,22 @@ NON_FINITE = Measures(distance=torch.inf, copied=0, intrusion=torch.inf)
 
 
 def measure(
-    materials: Materials, held_out: list[Contexts], tokens: Tensor, inputs: Tensor, outputs: Tensor
+    materials: Materials,
+    held_out: list[Contexts],
+    teachers: list[Teacher],
+    inputs: Tensor,
+    outputs: Tensor,
 ) -> Steps[list[Measures]]:
     """`held_out` is empty for tokens that keep their input rows, and so equal their teachers."""
     layer = materials.layer
     distances = _distances(layer, held_out, inputs)
-    copying = yield from copying_states(layer, materials.checks, inputs)
-    copied = layer.log_odds(tokens, outputs, copying).sigmoid().mean(1)
+    copied = torch.zeros_like(distances)
+    for prompt in materials.checks:
+        with torch.no_grad():
+            found = copying_log_probabilities(layer, prompt, teachers, inputs, outputs)
+        copied += found.exp() / len(materials.checks)
+        yield
+    tokens = torch.tensor([teacher.token for teacher in teachers], device=inputs.device)
     ordinary = materials.passages.states(held_out=True)
     intrusions = layer.log_odds(tokens, outputs, ordinary).sigmoid().mean(1)
     table = torch.stack([distances, copied, intrusions], 1).tolist()

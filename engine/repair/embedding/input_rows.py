@@ -1,5 +1,6 @@
 """Trains input rows, so that the model goes on after each token as it does after its teacher."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 
@@ -8,32 +9,27 @@ from torch import Tensor
 
 from engine.repair.embedding.contexts import Contexts
 from engine.repair.embedding.output_layer import OutputLayer
-from engine.repair.embedding.student import CopyPrompt, states_in_contexts, states_in_copying
+from engine.repair.embedding.student import (
+    CopyPrompt,
+    copying_log_probabilities,
+    states_in_contexts,
+)
 from engine.repair.embedding.teachers import Teacher
 from engine.settings import TrainingSettings
 from engine.steps import Steps
 
 SAMPLED_ROWS = 1024  # of which the spread is taken
+ENOUGH = math.log(0.5)  # an answer that likely is the one that greedy decoding gives
 
 
 class InputTraining:
     def __init__(
-        self,
-        layer: OutputLayer,
-        teachers: list[Teacher],
-        settings: TrainingSettings,
-        outputs: Tensor,
+        self, layer: OutputLayer, teachers: list[Teacher], settings: TrainingSettings
     ) -> None:
-        """`outputs` are the rows by which the tokens are written while they learn to be copied."""
-        self._layer, self._teachers = layer, teachers
-        self._settings, self._outputs = settings, outputs
-        self._tokens = torch.tensor([t.token for t in teachers], device=outputs.device)
-        # A mean of the pieces' rows can never outdo all the pieces, so they do not compete.
-        self._excused = torch.zeros(len(teachers), layer.model.rows, dtype=torch.bool)
-        for excused, teacher in zip(self._excused, teachers, strict=True):
-            excused[teacher.ids if teacher.changes_output else []] = True
-            excused[teacher.token] = True
-        self._excused = self._excused.to(outputs.device)
+        self._layer, self._teachers, self._settings = layer, teachers, settings
+        self._tokens = torch.tensor([t.token for t in teachers], device=layer.model.device)
+        # Where an output row of its own is fitted afterwards, that sees to the copying.
+        self._learns_to_copy = layer.model.must_stay_tied or not teachers[0].changes_output
 
     def train(
         self, contexts: list[Contexts], prompts: list[CopyPrompt], report: Callable[[float], None]
@@ -54,7 +50,8 @@ class InputTraining:
         for step, batch, prompt in zip(range(settings.steps), batches, cycle(prompts)):
             with torch.enable_grad():
                 torch.autograd.backward(self._imitation_loss(batch, start + change * scale))
-                torch.autograd.backward(self._copy_loss(prompt, start + change * scale))
+                if self._learns_to_copy:
+                    torch.autograd.backward(self._copy_loss(prompt, start + change * scale))
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -82,11 +79,9 @@ class InputTraining:
 
     def _copy_loss(self, prompt: CopyPrompt, inputs: Tensor) -> Tensor:
         layer = self._layer
-        hidden = states_in_copying(layer, prompt, inputs)
-        outputs = inputs if layer.model.must_stay_tied else self._outputs
-        own = layer.logits_with((hidden * outputs).sum(1), self._tokens)
-        others = layer.logits(hidden).masked_fill(self._excused, -torch.inf).logsumexp(1)
-        return self._settings.copy_weight * torch.nn.functional.softplus(others - own).sum()
+        outputs = inputs if layer.model.must_stay_tied else layer.rows(self._tokens)
+        copied = copying_log_probabilities(layer, prompt, self._teachers, inputs, outputs)
+        return self._settings.copy_weight * (ENOUGH - copied).relu().sum()
 
 
 def _batches(contexts: list[Contexts], positions: int) -> Iterator[Contexts]:

@@ -20,6 +20,7 @@ from engine.runs.fixes import Repair
 from engine.runs.scorecards import TokenScore
 from engine.steps import Steps
 
+OTHER_TOKENS = 4
 NO_TEACHER = "no teacher: it has no spelling. Give it a meaning with --as, or ban it"
 
 
@@ -43,7 +44,8 @@ class EmbeddingMethod(Method):
     def repair(self, block: list[int]) -> Steps[list[Repair]]:
         alike = defaultdict(list)
         for teacher in map(self._teachers.__getitem__, block):
-            alike[teacher.kind == "reference", teacher.changes_input].append(teacher)
+            cure = teacher.kind == "reference", teacher.changes_input, teacher.changes_output
+            alike[cure].append(teacher)
         repairs = []
         for teachers in alike.values():
             repairs += yield from self._repair_alike(teachers)
@@ -61,8 +63,8 @@ class EmbeddingMethod(Method):
             inputs, outputs = yield from self._learn(teachers, tokens, old, to_train)
         if model.must_stay_tied:
             inputs = outputs = inputs if teachers[0].changes_input else outputs
-        before = yield from gate.measure(materials, held_out, tokens, *old)
-        after = yield from gate.measure(materials, held_out, tokens, inputs, outputs)
+        before = yield from gate.measure(materials, held_out, teachers, *old)
+        after = yield from gate.measure(materials, held_out, teachers, inputs, outputs)
         repairs = []
         for n, teacher in enumerate(teachers):
             # Non-finite rows were replaced as the model loaded, so they have not been measured.
@@ -75,18 +77,18 @@ class EmbeddingMethod(Method):
         self, teachers: list[Teacher], tokens: Tensor, old: RowPair, contexts: list[Contexts]
     ) -> Steps[RowPair]:
         materials, settings = self._materials, self.plan.training
-        changes_output = tokens.new_tensor([[t.changes_output] for t in teachers]).bool()
-        guess = materials.output_fit.guess(teachers)
-        inputs, outputs = old.input, torch.where(changes_output, guess, old.output)
+        layer, fit = materials.layer, materials.output_fit
+        inputs, outputs = old
         if teachers[0].changes_input:
-            training = InputTraining(materials.layer, teachers, settings, outputs)
+            training = InputTraining(layer, teachers, settings)
             trained = yield from training.train(contexts, materials.prompts, self.report)
             inputs = self._as_stored(trained)
-        if changes_output.any():
+        if teachers[0].changes_output:
+            # A row must not be written where a prompt asks for another token.
+            others = self.model.embeddings[self.workshop.common_words[-OTHER_TOKENS:]]
             prompts = materials.prompts[: settings.fit_prompts]
-            copying = yield from copying_states(materials.layer, prompts, inputs)
-            fitted = self._as_stored(materials.output_fit.fit(tokens, guess, copying))
-            outputs = torch.where(changes_output, fitted, old.output)
+            copying = yield from copying_states(layer, prompts, torch.cat([inputs, others]))
+            outputs = self._as_stored(fit.fit(tokens, fit.guess(teachers), copying))
         return RowPair(inputs, outputs)
 
     def _contexts(self, teachers: list[Teacher]) -> Steps[tuple[list[Contexts], list[Contexts]]]:

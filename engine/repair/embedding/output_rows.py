@@ -47,10 +47,10 @@ class OutputFit:
 
     def fit(self, tokens: Tensor, guess: Tensor, copying: States) -> Tensor:
         """Each token is to be written at its own `copying` states [tokens, prompts], and not at
-        the others', and no more often than a typical token in ordinary text."""
+        the others', of which there may be more, and no more often than a typical token in ordinary text."""
         layer, (count, prompts) = self._layer, copying.log_totals.shape
         start = guess - self._excess(tokens, guess)[:, None] * self._lift
-        is_own = torch.eye(count, dtype=torch.bool, device=guess.device)
+        is_own = torch.eye(len(tokens), count, dtype=torch.bool, device=guess.device)
         signs = torch.where(is_own, -1.0, 1.0).repeat_interleave(prompts, 1)
         move = torch.zeros_like(start, requires_grad=True)
         optimizer = torch.optim.LBFGS(

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from engine.model.kernels.onednn import rounding
 from engine.model.loading import LanguageModel
@@ -13,9 +14,12 @@ from engine.model.rows import Head, Rows
 from engine.probe import Probe
 from engine.repair.embedding.contexts import Contexts
 from engine.repair.embedding.output_layer import OutputLayer, States
+from engine.repair.embedding.teachers import Teacher
 from engine.repair.patch import leading_rows
 from engine.steps import Steps
 from profiles.probe import ProbeSpec
+
+NO_PIECE = -1
 
 
 @dataclass
@@ -42,20 +46,41 @@ def states_in_contexts(layer: OutputLayer, contexts: Contexts, inputs: Tensor) -
     return _states(layer, rows, inputs[contexts.owners], following, following.shape[1] + 1)
 
 
-def states_in_copying(layer: OutputLayer, prompt: CopyPrompt, inputs: Tensor) -> Tensor:
-    """[tokens, width], where each should be written."""
-    tail = torch.tensor(prompt.probe.tail_ids, device=inputs.device).expand(len(inputs), -1)
-    return _states(layer, prompt.head.start(len(inputs)), inputs, tail, 1)[:, 0]
+def _states_in_copying(
+    layer: OutputLayer, prompt: CopyPrompt, inputs: Tensor, answers: Tensor
+) -> Tensor:
+    """[tokens, positions, width]: where the answer begins, and after each id of `answers`."""
+    tail = answers.new_tensor(prompt.probe.tail_ids).expand(len(inputs), -1)
+    rows, following = prompt.head.start(len(inputs)), torch.cat([tail, answers], 1)
+    return _states(layer, rows, inputs, following, answers.shape[1] + 1)
+
+
+def copying_log_probabilities(
+    layer: OutputLayer, prompt: CopyPrompt, teachers: list[Teacher], inputs: Tensor, outputs: Tensor
+) -> Tensor:
+    """[tokens]. As in a probe, the answer may be the token or its text without a leading space."""
+    tokens = torch.tensor([[teacher.token] for teacher in teachers], device=inputs.device)
+    unspaced = [torch.tensor(teacher.unspaced) for teacher in teachers]
+    padded = pad_sequence(unspaced, batch_first=True, padding_value=NO_PIECE).to(tokens)
+    pieces = padded.clamp(min=0)
+    hidden = _states_in_copying(layer, prompt, inputs, pieces[:, :-1])
+    own = layer.logits_with((hidden[:, 0] * outputs).sum(1, keepdim=True), tokens)
+    logits = layer.logits(hidden)
+    first = logits[:, 0].scatter(1, tokens, own)
+    predicted = torch.cat([first[:, None], logits[:, 1:]], 1).log_softmax(2)
+    whole = predicted[:, 0].gather(1, tokens)[:, 0]
+    spelled = predicted.gather(2, pieces[..., None])[..., 0].masked_fill(padded == NO_PIECE, 0)
+    return torch.where(pieces[:, 0] == tokens[:, 0], whole, whole.logaddexp(spelled.sum(1)))
 
 
 def copying_states(layer: OutputLayer, prompts: list[CopyPrompt], inputs: Tensor) -> Steps[States]:
     """[tokens, prompts]"""
-    found = []
+    found, no_answers = [], inputs.new_zeros(len(inputs), 0, dtype=torch.long)
     for prompt in prompts:
         with torch.no_grad():
-            found.append(states_in_copying(layer, prompt, inputs))
+            found.append(_states_in_copying(layer, prompt, inputs, no_answers))
         yield
-    return layer.states(torch.stack(found, 1))
+    return layer.states(torch.cat(found, 1))
 
 
 def _states(layer: OutputLayer, rows: Rows, inputs: Tensor, following: Tensor, last: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from engine.diagnose.examiner import FILLERS
@@ -16,7 +16,7 @@ from engine.runs.scorecards import TeacherKind
 from engine.spelling import Speller
 from engine.steps import Steps
 
-LONGEST_TEACHER = 64  # tokens
+LONGEST_TEACHER, LONGEST_ANSWER = 64, 4  # tokens
 # A base model has no chat template that would say which marker ends a turn.
 END_OF_TURN_NAMES = re.compile(r"<\|?(im_end|eot_id|end_of_turn|end)\|?>")
 END_OF_TEXT_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
@@ -29,6 +29,7 @@ class Teacher:
     ids: list[int]  # what the model reads in the token's place
     changes_input: bool
     changes_output: bool
+    unspaced: tuple[int, ...] = ()  # how the token's text begins without its leading space
 
 
 class Teachers:
@@ -63,7 +64,7 @@ class Teachers:
                 teachers[token] = Teacher(token, "spelling", spelling, True, changes_output)
             elif token in unsure:  # it can still be kept from spoiling other text
                 teachers[token] = Teacher(token, "itself", [token], False, True)
-        return teachers
+        return {t: replace(each, unspaced=self._unspaced(t)) for t, each in teachers.items()}
 
     def spell(self, token: int) -> list[int]:
         """An added token's text is best spelled as it was before, which is how the model saw it.
@@ -76,6 +77,11 @@ class Teachers:
         if not self._is_sound(spelling):
             spelling = self._speller.spell(token) or []
         return spelling if self._is_sound(spelling) else []
+
+    def _unspaced(self, token: int) -> tuple[int, ...]:
+        text = self._workshop.vocabulary.texts[token].lstrip()
+        ids = encode_tail(self._model.tokenizer, text)[:LONGEST_ANSWER] if text else []
+        return tuple(ids) if self._is_sound(ids) else (token,)
 
     def _meaning(self, token: int, text: str) -> list[int]:
         ids = encode_tail(self._model.tokenizer, text)
