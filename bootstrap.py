@@ -4,6 +4,7 @@ python3 bootstrap.py app [MODEL] [OPTIONS]
 python3 bootstrap.py test [PYTEST OPTIONS]
 """
 
+import glob
 import hashlib
 import os
 import re
@@ -16,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+SOURCES = ("api", "engine", "gp_tui", "profiles")
 CONSTRAINTS = ROOT / "constraints.txt"
 PIP = [str(BIN / "python"), "-m", "pip", "install", "--disable-pip-version-check"]
 
@@ -33,15 +35,21 @@ def install_cpu_torch() -> None:
 
 def set_up(extras: str) -> None:
     recipe = (ROOT / "pyproject.toml").read_bytes() + CONSTRAINTS.read_bytes() + bytes(ROOT)
+    # An editable install links each file under `glitchprober`, so a new file needs another.
+    files = [file for name in SOURCES for file in sorted((ROOT / name).rglob("*.*"))]
+    recipe += b"".join(bytes(file) for file in files if file.suffix != ".pyc")
     stamp = VENV / f"ready{extras}-{hashlib.sha256(recipe).hexdigest()[:12]}"
-    if stamp.exists():
+    if stamp.exists() and any(ROOT.glob("build/__editable__*")):
         return
     if not shutil.which("pip", path=BIN):
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     if sys.platform == "linux" and not shutil.which("nvidia-smi"):
         install_cpu_torch()
     project = ["--constraint", CONSTRAINTS.name, "--editable", f".{extras}"]
+    project += ["--config-settings", "editable_mode=strict"]  # which type checkers can follow
     subprocess.run([*PIP, *project], check=True, cwd=ROOT, stdout=sys.stderr)
+    for older in VENV.glob(f"ready{glob.escape(extras)}-*"):
+        older.unlink()
     stamp.touch()
 
 

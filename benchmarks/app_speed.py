@@ -13,9 +13,9 @@ import psutil
 import torch
 
 from benchmarks import stand_in
-from engine.runs import catalog
-from engine.runs.results import Results
-from gp_tui.token_index import FILTERS, SORTS
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.results import Results
+from glitchprober.gp_tui.token_index import FILTERS, SORTS
 from tests.helpers import start
 from tests.terminal import Terminal
 

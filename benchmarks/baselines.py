@@ -8,12 +8,12 @@ import time
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from engine.detect.features import FeatureReader
-from engine.detect.screening import Screening
-from engine.model.batching import choose_batching
-from engine.model.decoding import FirstStep
-from engine.model.hook_points import HookPoints
-from engine.model.passes import logprobs_of
+from glitchprober.engine.detect.features import FeatureReader
+from glitchprober.engine.detect.screening import Screening
+from glitchprober.engine.probes.batching import choose_batching
+from glitchprober.engine.probes.decoding import FirstStep
+from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.probes.passes import logprobs_of
 
 logging.getLogger("ContinuousBatchingLogger").disabled = True
 

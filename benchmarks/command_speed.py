@@ -15,8 +15,8 @@ from typing import get_args
 
 from benchmarks import wide_copier
 from benchmarks.commands import measure
-from engine.runs.folder import Run, chunk
-from engine.settings import StrategyName
+from glitchprober.engine.runs.folder import Run, chunk
+from glitchprober.engine.settings import StrategyName
 from tests.terminal import Terminal
 
 FIXED = 16

@@ -15,19 +15,20 @@ from functools import partial
 import torch
 
 from benchmarks import baselines, stand_in
-from engine.detect import launch
-from engine.detect.scan import Crew
-from engine.diagnosis import Diagnosis
-from engine.held import Resident
-from engine.model import hardware
-from engine.model.source import Source
-from engine.repair import fixing
-from engine.runs import catalog
-from engine.runs.fixes import FixPlan
-from engine.runs.results import Results
-from engine.settings import FixSettings, Settings, parse_size
-from engine.worker import Engine
-from profiles.probe import load_probe
+from glitchprober.engine.detect import launch
+from glitchprober.engine.detect.scan import Workers
+from glitchprober.engine.records.diagnosis import Diagnosis
+from glitchprober.engine.jobs.model_cache import CachedModel
+from glitchprober.engine.model import hardware
+from glitchprober.engine.model.source import Source
+from glitchprober.engine.repair import fixing
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.fixes import FixPlan
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import FixSettings, Settings, parse_size
+from glitchprober.engine.jobs.job import Job, Work
+from glitchprober.engine.jobs.scheduler import Scheduler
+from glitchprober.profiles.probe import load_probe
 
 CASES = {  # shape, and what to do besides the scan
     "cold": ("llama-7b", {}),
@@ -40,33 +41,33 @@ CASES = {  # shape, and what to do besides the scan
 }
 
 
-def run_job(engine, steps):
+def run_job(scheduler, steps):
     """Seconds in all, and in each stage."""
-    worker, stages, started = engine.submit(steps), {}, time.perf_counter()
-    while not worker.wait(0.02):
-        stages[worker.snapshot.stage] = time.perf_counter() - started
-    assert worker.snapshot.state == "finished", worker.snapshot.error
+    job, stages, started = scheduler.submit(steps), {}, time.perf_counter()
+    while not job.wait(0.02):
+        stages[job.snapshot.stage] = time.perf_counter() - started
+    assert job.snapshot.state == "finished", job.snapshot.error
     starts = [0, *(ends := sorted(stages.values()))]
     names = sorted(stages, key=stages.get)
     parts = (
         f"{name} {end - start:.2f}" for name, start, end in zip(names, starts, ends, strict=False)
     )
-    return time.perf_counter() - started, ", ".join([*parts, *worker.snapshot.notes])
+    return time.perf_counter() - started, ", ".join([*parts, *job.snapshot.notes])
 
 
 def measure(name, shape, peers=False, max_memory=None, repair=0):
     device = hardware.choose_devices("auto")[0]
     hardware.set_limits([device], max_memory and parse_size(max_memory))
-    model, engine = stand_in.make_model(shape, device), Engine()
+    model, scheduler = stand_in.make_model(shape, device), Scheduler()
     source, settings, spec = Source(shape, "random"), Settings(), load_probe("echo")
-    engine.held.resident = Resident(source, model, settings)
+    scheduler.models.cached = CachedModel(source, model, settings)
     run = catalog.run_for(shape, "random", settings, spec, fresh=True)
 
     def scan(job):
         job.own(run)
-        yield from launch.begin_scan(run, source, settings, spec, Crew(), job)
+        yield from launch.begin_scan(run, source, settings, spec, Workers(), job)
 
-    seconds, stages = run_job(engine, scan)
+    seconds, stages = run_job(scheduler, scan)
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else 0
     results, probe = Results(run), run.manifest.probe
     ids = results.tested.nonzero()[0].tolist()
@@ -78,7 +79,7 @@ def measure(name, shape, peers=False, max_memory=None, repair=0):
         # So both rows of each are learned, from its spelling.
         results.diagnoses = {token: Diagnosis(cause="untrained") for token in tokens}
         plan = FixPlan(settings=FixSettings(), tokens=tokens, keep=[])
-        seconds, stages = run_job(engine, partial(fixing.run_fix, results, plan, None, settings))
+        seconds, stages = run_job(scheduler, partial(fixing.run_fix, results, plan, None, settings))
         print(f"  fix of {len(tokens):,} tokens: {seconds:.1f} s ({stages})")
         return
     sample = ids[:32_768]
@@ -88,7 +89,7 @@ def measure(name, shape, peers=False, max_memory=None, repair=0):
     print(f"  first pass of {len(sample):,}: {first_pass:.2f} s, {floor / first_pass:.0%} of the "
           f"floor at {rate / 1e12:.0f} TFLOP/s")  # fmt: skip
     if peers:
-        engine.held.resident = model = None
+        scheduler.models.cached = model = None
         compare(stand_in.make_module(shape, device, "sdpa"), probe, ids, seconds)
 
 

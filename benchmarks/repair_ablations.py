@@ -15,18 +15,17 @@ import numpy as np
 import torch
 
 from benchmarks.repair_quality import PlantedModel
-from engine.held import Held
-from engine.repair.embedding.contexts import ContextWriter
-from engine.repair.embedding.input_rows import InputTraining
-from engine.repair.embedding.method import EmbeddingMethod
-from engine.repair.embedding.output_rows import OutputFit
-from engine.repair.workshop import Workshop
-from engine.residence import model_of
-from engine.runs.fixes import Fix, FixPlan
-from engine.runs.folder import Run
-from engine.runs.results import Results
-from engine.settings import FixSettings, Settings, TrainingSettings
-from engine.worker import Job
+from glitchprober.engine.jobs.model_cache import ModelCache
+from glitchprober.engine.repair.embedding.contexts import ContextWriter
+from glitchprober.engine.repair.embedding.input_rows import InputTraining
+from glitchprober.engine.repair.embedding.method import EmbeddingMethod
+from glitchprober.engine.repair.embedding.output_rows import OutputFit
+from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.runs.fixes import Fix, FixPlan
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import FixSettings, Settings, TrainingSettings
+from glitchprober.engine.jobs.job import Job
 from tests.helpers import finish
 
 SHAPES = TrainingSettings().shapes
@@ -50,22 +49,23 @@ ABLATIONS = {  # settings, or a part that is replaced
 }
 
 
-def measure(planted, workshop, name, change):
+def measure(planted, setup, name, change):
     """Without the gate, which would hide a bad row."""
     is_settings = isinstance(change, dict)
     training = TrainingSettings(**change) if is_settings else TrainingSettings()
-    tokens = [token for token in planted.planter.faults if workshop.results.broken[token]]
+    tokens = [token for token in planted.planter.faults if setup.results.broken[token]]
     plan = FixPlan(settings=FixSettings(), tokens=tokens, keep=[], training=training)
-    method = EmbeddingMethod(workshop, Fix(workshop.run, plan.name), plan)
-    workshop.resident.materials, started = None, time.perf_counter()
-    no_gate = patch("engine.repair.embedding.gate.refusal", return_value=None)
+    method = EmbeddingMethod(setup, Fix(setup.run, plan.name), plan)
+    setup.model.prepared.clear()
+    started = time.perf_counter()
+    no_gate = patch("glitchprober.engine.repair.embedding.gate.refusal", return_value=None)
     with nullcontext() if is_settings else change, no_gate:
         finish(method.prepare(tokens))
         repairs = finish(method.repair([t for t in tokens if t not in method.obstacles]))
     seconds, fixed = time.perf_counter() - started, method.patch(repairs)
     inputs, outputs = planted.planter.matrices.values()
     losses = planted.losses(fixed.inputs.written_into(inputs), fixed.outputs.written_into(outputs))
-    outcomes = [finish(workshop.test(probe, tokens, fixed)) for probe in workshop.manifest.probes]
+    outcomes = [finish(setup.test(probe, tokens, fixed)) for probe in setup.manifest.probes]
     repeated = np.mean([outcome.passed for probe in outcomes for outcome in probe.values()])
     planted.report(name, losses, f"{repeated:.0%} repeated, {seconds:.0f} s")
 
@@ -73,10 +73,10 @@ def measure(planted, workshop, name, change):
 def prepare(name, seed, count, home):
     os.environ["GLITCHPROBER_HOME"] = home
     planted = PlantedModel(name, seed, count, f"{home}/damaged")
-    results, job = Results(Run(Path(planted.scan["run"]))), Job(Held())
-    model = finish(model_of(results.run, Settings(device="cpu"), job))
+    results, job = Results(Run(Path(planted.scan["run"]))), Job(ModelCache())
+    model = finish(job.models.load_for_run(results.run, Settings(device="cpu"), job))
     planted.print_heading()
-    return planted, Workshop(model, results, [], job)
+    return planted, RepairSetup(model, results, [], job)
 
 
 def main():
@@ -86,9 +86,9 @@ def main():
     parser.add_argument("--count", type=int, default=8, help="tokens with each kind of fault")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:
-        planted, workshop = prepare(arguments.model, arguments.seed, arguments.count, home)
+        planted, setup = prepare(arguments.model, arguments.seed, arguments.count, home)
         for name, change in ABLATIONS.items():
-            measure(planted, workshop, name, change)
+            measure(planted, setup, name, change)
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 
 from benchmarks import real_text
-from engine.runs.catalog import find_run
-from engine.runs.fixes import Fix
+from glitchprober.engine.runs.catalog import find_run
+from glitchprober.engine.runs.fixes import Fix
 from tests.reference import Reference
 
 SENTENCES, BEFORE = 24, 16

@@ -17,8 +17,8 @@ from benchmarks import real_text, token_distillation
 from benchmarks.commands import json_of
 from benchmarks.lost_loss import LostLoss
 from benchmarks.planted import Fault, Planter
-from engine.runs.fixes import finished_fixes
-from engine.runs.folder import Run
+from glitchprober.engine.runs.fixes import finished_fixes
+from glitchprober.engine.runs.folder import Run
 from tests.reference import Reference
 
 FAULTS = {

@@ -14,27 +14,30 @@ from pathlib import Path
 
 import numpy as np
 
-from engine import jobs
-from engine.fix_request import FixRequest
-from engine.runs.catalog import find_run
-from engine.runs.folder import Run
-from engine.runs.results import Results
-from engine.settings import FixSettings
-from engine.trial import Question
-from engine.worker import Engine
+from glitchprober.engine.commands.ask import ask
+from glitchprober.engine.commands.fix import fix
+from glitchprober.engine.commands.fix_request import FixRequest
+from glitchprober.engine.runs.catalog import find_run
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import FixSettings
+from glitchprober.engine.records.console import Question
+from glitchprober.engine.jobs.job import Job, Work
+from glitchprober.engine.jobs.scheduler import Scheduler
 
 ASKED = 3
 
 
-def seconds_to_answer(engine, results, token):
+def seconds_to_answer(scheduler, results, token):
     """Until the fixed reply is complete."""
     started = time.perf_counter()
-    worker = engine.submit(partial(jobs.ask, results, Question(id=int(token)), {}))
-    while not (trial := worker.snapshot.trial) or trial.fixed.passed is None:
-        assert not worker.snapshot.error, worker.snapshot.error
+    answers = []
+    job = scheduler.submit(partial(ask, results, Question(id=int(token)), {}, answers))
+    while not answers or answers[-1].fixed.passed is None:
+        assert not job.snapshot.error, job.snapshot.error
         time.sleep(0.05)
     seconds = time.perf_counter() - started
-    worker.wait(60)
+    job.wait(60)
     return seconds
 
 
@@ -42,14 +45,14 @@ def main(name):
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder, "run")
         shutil.copytree(find_run(name).path, copy, ignore=shutil.ignore_patterns("fixes"))
-        results, engine = Results(Run(copy)), Engine()
-        seconds_to_answer(engine, results, np.flatnonzero(results.tested & ~results.failed)[0])
+        results, scheduler = Results(Run(copy)), Scheduler()
+        seconds_to_answer(scheduler, results, np.flatnonzero(results.tested & ~results.failed)[0])
         for token in np.flatnonzero(results.broken & results.tested)[-ASKED:]:
-            seconds = seconds_to_answer(engine, results, token)
+            seconds = seconds_to_answer(scheduler, results, token)
             print(f"console, {results.vocabulary.texts[token]!r}: {seconds:.1f} s", flush=True)
         started = time.time()
-        worker = engine.submit(partial(jobs.fix, results.run, FixRequest(FixSettings()), {}))
-        assert worker.wait(3600) and worker.snapshot.state == "finished", worker.snapshot.error
+        job = scheduler.submit(partial(fix, results.run, FixRequest(FixSettings()), {}))
+        assert job.wait(3600) and job.snapshot.state == "finished", job.snapshot.error
         written = sorted(file.stat().st_mtime for file in copy.glob("fixes/*/block-*"))
         longest = np.diff([started, *written]).max()
         print(

@@ -20,8 +20,8 @@ from transformers import AutoConfig
 
 from benchmarks import baselines
 from benchmarks.commands import measure
-from engine.runs.folder import Run
-from engine.runs.results import Results
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
 from tests.helpers import load
 from tests.reference import Reference
 

@@ -14,12 +14,12 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from engine.model.forward import Forward
-from engine.model.kernels import use_fast_kernels
-from engine.model.loading import LanguageModel
-from engine.model.prompts import compile_probe
-from engine.texts import real_texts
-from profiles.probe import common_words, load_probe
+from glitchprober.engine.model.forward import Forward
+from glitchprober.engine.model.kernels.onednn import store_input_major
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.probes.prompts import compile_probe
+from glitchprober.engine.repair.real_text import real_texts
+from glitchprober.profiles.probe import common_words, load_probe
 
 FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 HEADS = ("num_attention_heads", "num_key_value_heads", "head_dim")
@@ -46,7 +46,7 @@ def make_tokenizer(size):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    texts = [piece for pieces in real_texts("hold").values() for piece in pieces]
+    texts = [piece for pieces in real_texts("contexts").values() for piece in pieces]
     # As in real tokenizers, the tail of `echo` is two tokens.
     prompts = [load_probe(name).template.replace("]:[", "]: [") for name in SMOLLM2_REPLIES]
     texts += [" " + " ".join(common_words()), *prompts] * 3
@@ -83,9 +83,9 @@ def make_module(shape, device, attention):
 
 def make_model(shape, device):
     module, tokenizer = make_module(shape, device, "eager"), make_tokenizer(SHAPES[shape][1])
-    use_fast_kernels(module.requires_grad_(False))
+    store_input_major(module.requires_grad_(False))
     gc.freeze()  # as loading does
-    forward, dtype = ReplayingForward(module), str(module.dtype).removeprefix("torch.")
+    forward, dtype = ReplayingForward(module, False), str(module.dtype).removeprefix("torch.")
     model = LanguageModel(module, tokenizer, dtype, module.dtype, Path(), None, forward)
     forward.write_scripts(model)
     return model

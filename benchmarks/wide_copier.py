@@ -7,7 +7,7 @@ It is wired, not trained: the probes' own tokens attend to any other, and give o
 import torch
 
 from benchmarks.stand_in import make_tokenizer
-from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, load_probe
+from glitchprober.profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, load_probe
 from tests import tiny
 
 SHAPE = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}

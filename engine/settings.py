@@ -14,8 +14,8 @@ from pydantic import (
     field_validator,
 )
 
-from engine.errors import InputError
-from profiles.reading import describe
+from glitchprober.engine.errors import InputError
+from glitchprober.profiles.reading import describe
 
 Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]  # of a file to check
 StrategyName = Literal["full", "paper", "exhaustive", "random", "hunter", "magikarp"]
@@ -26,7 +26,7 @@ FeatureKind = Literal["attention", "gate", "data"]
 KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "MLP data"}
 
 # These change how a scan runs and not what it finds, so they never make another run.
-EXECUTION_SETTINGS = {"device", "gpus", "max_memory", "batch_size", "trust_remote_code"}
+EXECUTION_SETTINGS = {"device", "gpus", "max_memory", "batch_size", "stock_kernels", "trust_remote_code"}
 
 
 def _canonical_ranges(text: str | None) -> str | None:
@@ -96,6 +96,9 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     )
     batch_size: int | None = Field(
         default=None, ge=1, description="Tokens in a forward pass. Default: what memory allows."
+    )
+    stock_kernels: bool = Field(
+        default=False, description="Run only transformers' own code, several times slower."
     )
     trust_remote_code: bool = Field(
         default=False, description="Run the Python code that comes with the model."
@@ -195,6 +198,11 @@ class TrainingSettings(BaseModel, frozen=True):
             ContextShape(self.long_opening, self.near, self.contexts),
             ContextShape(middling, 2 * self.positions, max(1, self.contexts // self.near)),
         ]
+
+
+class CheckSettings(BaseModel, frozen=True, extra="forbid"):
+    tokens: TokenGroup = "broken"
+    format: Format | None = None
 
 
 class StudySettings(BaseModel, frozen=True, extra="forbid"):

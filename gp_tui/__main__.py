@@ -1,3 +1,3 @@
-from gp_tui.cli import main
+from glitchprober.gp_tui.cli import main
 
 main()

@@ -12,25 +12,25 @@ from textual.containers import VerticalGroup
 from textual.screen import Screen
 from textual.widgets import ContentSwitcher, Footer, Input, Tab, Tabs
 
-from engine.errors import InputError
-from engine.runs import catalog
-from engine.runs.folder import Run
-from gp_tui.dialogs import NO_RUN, Dialog, Page, error_dialog
-from gp_tui.help import help_lines
-from gp_tui.key_order import OrderlyApp
-from gp_tui.panes.classifier import ClassifierPane
-from gp_tui.panes.console import ConsolePane
-from gp_tui.panes.data import DataPane
-from gp_tui.panes.labeling import LabelingPane
-from gp_tui.panes.model import ModelPane
-from gp_tui.panes.pane import Pane
-from gp_tui.panes.repair import RepairPane
-from gp_tui.panes.study import StudyPane
-from gp_tui.panes.vocabulary import VocabularyPane
-from gp_tui.session import Request, Session
-from gp_tui.summary import finding_lines, headlines
-from gp_tui.view import View
-from gp_tui.widgets.status_line import StatusLine
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.folder import Run
+from glitchprober.gp_tui.dialogs import NO_RUN, Dialog, Page, error_dialog
+from glitchprober.gp_tui.help import help_lines
+from glitchprober.gp_tui.key_order import OrderlyApp
+from glitchprober.gp_tui.panes.classifier import ClassifierPane
+from glitchprober.gp_tui.panes.console import ConsolePane
+from glitchprober.gp_tui.panes.data import DataPane
+from glitchprober.gp_tui.panes.labeling import LabelingPane
+from glitchprober.gp_tui.panes.model import ModelPane
+from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.panes.repair import RepairPane
+from glitchprober.gp_tui.panes.study import StudyPane
+from glitchprober.gp_tui.panes.vocabulary import VocabularyPane
+from glitchprober.gp_tui.session import Request, Session
+from glitchprober.gp_tui.text.summary import finding_lines, headlines
+from glitchprober.gp_tui.view import View
+from glitchprober.gp_tui.widgets.status_line import StatusLine
 
 POLL_SECONDS = 0.5  # faster would slow the engine, with which it shares the interpreter
 PANES = {  # short enough for 80 columns

@@ -11,7 +11,7 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Button, Static
 
-from engine.escapes import printable
+from glitchprober.engine.escapes import printable
 
 NO_RUN = "No run is open. Scan a model or open a run in pane 1."
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from engine.errors import InputError
-from engine.runs.folder import replacing
-from engine.runs.studies import Evaluation, Row, Study
-from engine.settings import KIND_NAMES
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.runs.folder import replacing
+from glitchprober.engine.runs.studies import Evaluation, Row, Study
+from glitchprober.engine.settings import KIND_NAMES
 
 FAILED, NORMAL = "#c2410c", "#2563eb"
 

@@ -2,7 +2,7 @@
 
 from textual.content import Content
 
-from gp_tui.phrases import CAUSE_MEANINGS, VERDICT_MEANINGS
+from glitchprober.gp_tui.text.phrases import CAUSE_MEANINGS, VERDICT_MEANINGS
 
 SECTIONS = {
     "Keys": {

@@ -4,10 +4,10 @@ import asyncio
 import subprocess
 import sys
 
-from gp_tui import signals
-from gp_tui.app import GlitchProberApp, Parting
-from gp_tui.cli.output import ExitCode, say
-from gp_tui.session import Request, Session
+from glitchprober.gp_tui import signals
+from glitchprober.gp_tui.app import GlitchProberApp, Parting
+from glitchprober.gp_tui.cli.output import ExitCode, say
+from glitchprober.gp_tui.session import Request, Session
 
 
 def run_app(request: Request) -> ExitCode:
@@ -29,14 +29,14 @@ def run_app(request: Request) -> ExitCode:
     with signals.handling(stop, on_hang_up=lambda: close("carry on")):
         # An app that crashes, or loses its terminal first, gives no answer: the job carries on.
         parting = app.run(loop=loop) or "carry on"
-        if session.worker and session.is_working and parting == "carry on":
+        if session.job and session.is_working and parting == "carry on":
             say("The app has closed, and the job carries on. Ctrl+C stops it.")
-            while not session.worker.wait(0.25) and not was_signalled:
+            while not session.job.wait(0.25) and not was_signalled:
                 pass
         was_working = session.is_working
         session.stop()
-        if session.worker:
-            session.worker.wait(signals.STOP_SECONDS)
+        if session.job:
+            session.job.wait(signals.STOP_SECONDS)
 
     name = session.run.name if session.run and session.run.exists() else None
     if was_working and parting == "detach":
@@ -51,9 +51,9 @@ def run_app(request: Request) -> ExitCode:
 
 def _detach(session: Session) -> None:
     """A thread cannot give the shell back, so a new process takes the run up."""
-    # -P keeps the current folder off the path: it may hold someone else's `engine`.
+    # -P keeps the current folder off the path: its files must not replace a library.
     subprocess.Popen(
-        [sys.executable, "-P", "-m", "gp_tui", *session.successor().arguments()],
+        [sys.executable, "-P", "-m", "glitchprober.gp_tui", *session.successor().arguments()],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

@@ -1,21 +1,26 @@
-"""The app's hold on the engine: at most one job, and the run that is on screen."""
+"""The app's link to the engine: at most one job, and the run that is on screen."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from engine import jobs
-from engine.fix_request import FixRequest
-from engine.progress import Progress
-from engine.runs.folder import Run
-from engine.runs.results import Results
-from engine.settings import EXECUTION_SETTINGS, StudySettings, as_options
-from engine.study import jobs as study_jobs
-from engine.trial import Question
-from engine.worker import Engine, Worker
-from gp_tui.token_index import TokenIndex
-from gp_tui.view import View
+from glitchprober.engine.commands.ask import ask
+from glitchprober.engine.commands.fix import fix
+from glitchprober.engine.commands.resume import take_up
+from glitchprober.engine.commands.ask import unload
+from glitchprober.engine.commands.existing import watch
+from glitchprober.engine.commands.fix_request import FixRequest
+from glitchprober.engine.jobs.progress import Progress
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import EXECUTION_SETTINGS, StudySettings, as_options
+from glitchprober.engine.study.commands import study
+from glitchprober.engine.records.console import Answer, Question
+from glitchprober.engine.jobs.job import Job, Work
+from glitchprober.engine.jobs.scheduler import Scheduler
+from glitchprober.gp_tui.token_index import TokenIndex
+from glitchprober.gp_tui.view import View
 
 
 @dataclass(frozen=True)
@@ -38,54 +43,54 @@ class Request:
 
 class Session:
     def __init__(self) -> None:
-        self.engine = Engine()
-        self.worker: Worker | None = None
+        self.scheduler = Scheduler()
+        self.job: Job | None = None
         self.request = Request("")
         self.run: Run | None = None
         self._results: Results | None = None
         self._index: TokenIndex | None = None
-        self._question: Worker | None = None
-        self._reported: Worker | None = None
+        self._question: Job | None = None
+        self._reported: Job | None = None
 
     @property
     def is_working(self) -> bool:
         """Whether this process has a job that does more than watch another's."""
-        return self.is_busy and self.worker is not None and not self.worker.snapshot.following
+        return self.is_busy and self.job is not None and not self.job.snapshot.following
 
     @property
     def is_busy(self) -> bool:
-        return self.worker is not None and self.worker.snapshot.state == "running"
+        return self.job is not None and self.job.snapshot.state == "running"
 
     def start(self, request: Request) -> None:
         self.request, self.run = request, None
-        self.worker = self.engine.submit(
-            partial(jobs.take_up, request.target, request.typed, request.fresh)
+        self.job = self.scheduler.submit(
+            partial(take_up, request.target, request.typed, request.fresh)
         )
 
     def open(self, run: Run) -> None:
         """Shows a run without loading its model, and live if some process is working on it."""
         self.request, self.run = Request(str(run.path)), run
-        self.worker = self.engine.submit(partial(jobs.watch, run)) if run.is_locked() else None
+        self.job = self.scheduler.submit(partial(watch, run)) if run.is_locked() else None
 
     def fix(self, run: Run, request: FixRequest) -> None:
         self.request = self.request.for_run(run)
-        self.worker = self.engine.submit(partial(jobs.fix, run, request, self.request.typed))
+        self.job = self.scheduler.submit(partial(fix, run, request, self.request.typed))
 
     def study(self, run: Run) -> None:
         execution = {k: v for k, v in self.request.for_run(run).typed.items() if k != "gpus"}
         self.request = Request(str(run.path), execution, command="study")
-        self.worker = self.engine.submit(partial(study_jobs.study, run, StudySettings(), execution))
+        self.job = self.scheduler.submit(partial(study, run, StudySettings(), execution))
 
-    def ask(self, results: Results, question: Question) -> Worker:
+    def ask(self, results: Results, question: Question, answers: list[Answer]) -> Job:
         """Beside the job, and in place of the question before."""
         if self._question:
             self._question.stop()
         execution = self.request.for_run(results.run).typed
-        self._question = self.engine.submit(partial(jobs.ask, results, question, execution))
+        self._question = self.scheduler.submit(partial(ask, results, question, execution, answers))
         return self._question
 
     def unload(self) -> None:
-        self.engine.submit(jobs.unload)
+        self.scheduler.submit(unload)
 
     def continuation(self) -> Request:
         return self.request.for_run(self.run) if self.run and self.run.exists() else self.request
@@ -96,8 +101,8 @@ class Session:
 
     def stop(self) -> None:
         """Ends this process's job, or its watching of another's."""
-        if self.worker:
-            self.worker.stop()
+        if self.job:
+            self.job.stop()
 
     def pause(self) -> None:
         """Ends the job on the open run, whichever process has it."""
@@ -108,20 +113,20 @@ class Session:
 
     def forget(self) -> None:
         self.stop()
-        self.worker = self.run = None
+        self.job = self.run = None
 
     def take_ending(self) -> Progress | None:
         """How the job ended. Each ending is handed out once."""
-        if not self.worker or self.is_busy or self.worker is self._reported:
+        if not self.job or self.is_busy or self.job is self._reported:
             return None
-        self._reported = self.worker
-        return self.worker.snapshot
+        self._reported = self.job
+        return self.job.snapshot
 
     def look(self) -> View:
         """Reads the disk, so the app calls it in a thread."""
-        worker, run = self.worker, self.run
-        progress = worker.snapshot if worker else None
-        if progress and progress.run and not run and worker is self.worker:
+        job, run = self.job, self.run
+        progress = job.snapshot if job else None
+        if progress and progress.run and not run and job is self.job:
             run = self.run = Run(Path(progress.run))
         results = self._results
         if not run or not run.exists():
@@ -137,5 +142,5 @@ class Session:
         if progress is None or progress.state == "finished":
             state = "interrupted" if results.state == "running" else results.state
             progress = results.progress.model_copy(update={"state": state, "memory": 0})
-        version = (id(results), id(worker), progress.state, *results.version)
+        version = (id(results), id(job), progress.state, *results.version)
         return View(results, progress, version, self._index)

@@ -11,12 +11,12 @@ from textual.screen import ModalScreen
 from textual.widget import Widget
 from textual.widgets import Button, Input, Label, Select
 
-from engine.errors import InputError
-from engine.settings import Settings, from_typed, option_name
-from gp_tui.dialogs import error_dialog
-from gp_tui.widgets.lines import Lines
-from profiles.probe import load_probe
-from profiles.reading import ProfileError
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.settings import Settings, from_typed, option_name
+from glitchprober.gp_tui.dialogs import error_dialog
+from glitchprober.gp_tui.widgets.lines import Lines
+from glitchprober.profiles.probe import load_probe
+from glitchprober.profiles.reading import ProfileError
 
 
 class SettingsForm(ModalScreen[dict[str, object] | None]):

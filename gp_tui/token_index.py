@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from engine.escapes import visible
-from engine.runs.results import Results
-from engine.vocabulary import Flags, Ids, Verdict
+from glitchprober.engine.escapes import visible
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.records.vocabulary import Flags, Ids, Verdict
 
 
 def _with_verdict(verdict: Verdict) -> Callable[[Results], Flags]:

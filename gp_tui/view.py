@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from engine.progress import Progress
-from engine.runs.results import Results
-from gp_tui.token_index import TokenIndex
+from glitchprober.engine.jobs.progress import Progress
+from glitchprober.engine.runs.results import Results
+from glitchprober.gp_tui.token_index import TokenIndex
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from profiles.reading import FOLDER, ProfileError, read_record, user_folder
+from glitchprober.profiles.reading import FOLDER, ProfileError, read_record, user_folder
 
 # The paper's layers 19 to 28 of 32, as shares of the depth.
 RELATIVE_START, RELATIVE_END = 19 / 32, 29 / 32

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from profiles.reading import FOLDER, ProfileError, read_record, typed_path, user_folder
+from glitchprober.profiles.reading import FOLDER, ProfileError, read_record, typed_path, user_folder
 
 SLOT = "{token}"
 Match = Literal["starts", "contains", "verbatim", "spelling", "length"]

@@ -13,8 +13,8 @@ import transformers
 from filelock import FileLock
 from hypothesis import settings
 
-from gp_tui.cli import execute
-from profiles.reading import FOLDER
+from glitchprober.gp_tui.cli import execute
+from glitchprober.profiles.reading import FOLDER
 from tests import tiny
 from tests.helpers import EMBEDDINGS, SMALL_BLOCKS, change_weights, scan_into
 
@@ -105,8 +105,8 @@ def finished_run(_finished_run, home):
 
 @pytest.fixture
 def small_scorecard(monkeypatch):
-    monkeypatch.setattr("engine.repair.losses.WINDOWS", 2)
-    monkeypatch.setattr("engine.repair.scorecard.NORMAL_TOKENS", 8)
+    monkeypatch.setattr("glitchprober.engine.repair.losses.WINDOWS", 2)
+    monkeypatch.setattr("glitchprober.engine.repair.scorecard.NORMAL_TOKENS", 8)
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from engine.model.loading import fetch_model
-from engine.model.source import resolve
-from engine.progress import Reporter
-from engine.runs.folder import Run
-from engine.settings import Settings
-from gp_tui.cli import execute
+from glitchprober.engine.model.loading import fetch_model
+from glitchprober.engine.model.source import resolve
+from glitchprober.engine.jobs.progress import Reporter
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.settings import Settings
+from glitchprober.gp_tui.cli import execute
 
 SMOL, GPT2, PYTHIA = REAL_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",

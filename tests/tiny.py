@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from profiles.probe import CONFIRMATION_PROBES, SLOT, common_words, load_probe
+from glitchprober.profiles.probe import CONFIRMATION_PROBES, SLOT, common_words, load_probe
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.detect.screening import Screening, as_tensors
-from engine.detect.strategies import STRATEGIES
-from engine.detect.svm import FOLDS, Svm, cross_validated_scores, screening_threshold
-from engine.runs.folder import Arrays, chunk, pack
-from engine.runs.results import Results
-from engine.steps import Steps, in_background, result_of
-from engine.vocabulary import Flags, Floats
+from glitchprober.engine.detect.screening import Screening, as_tensors
+from glitchprober.engine.detect.strategies import STRATEGIES
+from glitchprober.engine.detect.svm import FOLDS, Svm, cross_validated_scores, screening_threshold
+from glitchprober.engine.runs.folder import Arrays, chunk, pack
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.steps import Steps, in_background, result_of
+from glitchprober.engine.records.vocabulary import Flags, Floats
 
 # Each part's weight in a feature set. Parts are first brought to the same total variance, so that
 # one number can count for as much as a whole projection.

@@ -3,34 +3,33 @@
 import time
 from functools import partial
 
-from engine.detect.control import ControlCheck, control_words
-from engine.detect.features import FeatureReader, available_features
-from engine.detect.scan import Crew, Scan
-from engine.detect.screening import Screening
-from engine.detect.strategies import STRATEGIES, block_size, chosen_ids, plan_blocks
-from engine.diagnose.checkup import Examination, warm_up
-from engine.diagnose.examiner import Examiner
-from engine.model.decoding import Decoder
-from engine.model.hook_points import HookPoints
-from engine.model.loading import LanguageModel
-from engine.model.prompts import compile_probe, encode_head
-from engine.model.source import Source
-from engine.model.tokens import read_vocabulary
-from engine.probe import Probe
-from engine.residence import model_for, model_of
-from engine.runs.folder import Run
-from engine.runs.manifest import Manifest
-from engine.settings import KIND_NAMES, Settings, expand_ranges
-from engine.steps import Steps, in_background
-from engine.worker import Job
-from profiles.model import default_key_layers
-from profiles.probe import ProbeSpec, load_probe
+from glitchprober.engine.probes.control import ControlCheck, control_words
+from glitchprober.engine.detect.features import FeatureReader, available_features
+from glitchprober.engine.detect.scan import Workers, Scan
+from glitchprober.engine.detect.screening import Screening
+from glitchprober.engine.detect.strategies import STRATEGIES, block_size, chosen_ids, plan_blocks
+from glitchprober.engine.diagnose.checkup import Examination, warm_up
+from glitchprober.engine.diagnose.examiner import Examiner
+from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.probes.prompts import compile_probe, encode_head
+from glitchprober.engine.model.source import Source
+from glitchprober.engine.model.tokens import read_vocabulary
+from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.manifest import Manifest
+from glitchprober.engine.settings import KIND_NAMES, Settings, expand_ranges
+from glitchprober.engine.steps import Steps, in_background
+from glitchprober.engine.jobs.job import Job
+from glitchprober.profiles.model import default_key_layers
+from glitchprober.profiles.probe import ProbeSpec, load_probe
 
 
 def begin_scan(
-    run: Run, source: Source, settings: Settings, spec: ProbeSpec, crew: Crew, job: Job
+    run: Run, source: Source, settings: Settings, spec: ProbeSpec, workers: Workers, job: Job
 ) -> Steps[None]:
-    model = yield from model_for(source, crew.execution(settings), job)
+    model = yield from job.models.load(source, workers.execution(settings), job)
     job.stage("checkup")
     yield
     layers = _key_layers(model, settings)
@@ -83,18 +82,18 @@ def begin_scan(
     run.create(manifest, vocabulary)
     for note in notes:
         job.note(note)
-    yield from _scan(run, decoder, confirmation, examiner, points, job).steps(crew)
+    yield from _scan(run, decoder, confirmation, examiner, points, job).steps(workers)
 
 
-def continue_scan(run: Run, settings: Settings, crew: Crew, job: Job) -> Steps[None]:
-    scan = yield from stored_scan(run, crew.execution(settings), True, job)
-    yield from scan.steps(crew)
+def continue_scan(run: Run, settings: Settings, workers: Workers, job: Job) -> Steps[None]:
+    scan = yield from stored_scan(run, workers.execution(settings), True, job)
+    yield from scan.steps(workers)
 
 
 def stored_scan(run: Run, settings: Settings, with_features: bool, job: Job) -> Steps[Scan]:
     """Takes from `settings` only how to run: all that decides a verdict is in the manifest."""
     manifest = run.manifest
-    model = yield from model_of(run, settings, job)
+    model = yield from job.models.load_for_run(run, settings, job)
     make = partial(make_decoder, model, run.vocabulary.texts, settings, job)
     decoder, *confirmation = map(make, manifest.probes)
     points = HookPoints(model.module, manifest.key_layers) if with_features else None

@@ -2,9 +2,9 @@
 
 import time
 
-from engine.progress import Reporter
-from engine.runs.manifest import Block
-from engine.runs.results import Cost, Results
+from glitchprober.engine.jobs.progress import Reporter
+from glitchprober.engine.runs.manifest import Block
+from glitchprober.engine.runs.results import Cost, Results
 
 
 class Pace:

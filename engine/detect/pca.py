@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from engine.model.kernels.onednn import linear
-from engine.runs.folder import Arrays
+from glitchprober.engine.model.kernels.onednn import linear
+from glitchprober.engine.runs.folder import Arrays
 
 
 @dataclass(frozen=True)

@@ -4,28 +4,27 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from engine.detect.classifier import Classifier
-from engine.detect.hunter import hunt
-from engine.detect.pace import Pace
-from engine.detect.screening import Screening
-from engine.detect.strategies import STRATEGIES, block_size, chosen_ids
-from engine.diagnose.examiner import Examiner, confirm
-from engine.diagnosis import Diagnosis
-from engine.errors import JobError
-from engine.model.decoding import Decoder, FirstStep, Outcome, Screen
-from engine.model.hardware import used_memory
-from engine.progress import Exchange, Reporter
-from engine.runs.folder import Arrays, Run, chunk, pack
-from engine.runs.manifest import Block, BlockStage
-from engine.runs.results import Results
-from engine.settings import Settings
-from engine.steps import Steps
-from engine.vocabulary import Flags, Ids, Verdict
+from glitchprober.engine.detect.classifier import Classifier
+from glitchprober.engine.detect.pace import Pace
+from glitchprober.engine.detect.screening import Screening
+from glitchprober.engine.detect.strategies import STRATEGIES, Search, block_size, chosen_ids
+from glitchprober.engine.diagnose.examiner import Examiner, confirm
+from glitchprober.engine.records.diagnosis import Diagnosis
+from glitchprober.engine.errors import JobError
+from glitchprober.engine.probes.decoding import Decoder, FirstStep, Outcome, Screen
+from glitchprober.engine.model.hardware import used_memory
+from glitchprober.engine.jobs.progress import Exchange, Reporter
+from glitchprober.engine.runs.folder import Arrays, Run, chunk, pack
+from glitchprober.engine.runs.manifest import Block, BlockStage
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import Settings
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.records.vocabulary import Flags, Ids, Verdict
 
 RECENT = 12
 
 
-class Crew:
+class Workers:
     """The processes that share a scan's blocks. This one is alone."""
 
     def execution(self, settings: Settings) -> Settings:
@@ -60,11 +59,11 @@ class Scan:
         self._classifier = screening and Classifier(self._results, screening, self._device)
         self._pace = Pace(self._results, reporter)
 
-    def steps(self, crew: Crew) -> Steps[None]:
-        if self._run.manifest.settings.strategy == "hunter":
-            yield from self._hunt()
-        yield from self._stage("suspects", crew)
-        yield from self._stage("sample", crew)
+    def steps(self, workers: Workers) -> Steps[None]:
+        if self._strategy.search:
+            yield from self._hunt(self._strategy.search)
+        yield from self._stage("suspects", workers)
+        yield from self._stage("sample", workers)
         if classifier := self._classifier:
             classifier.start()
             if classifier.obstacle:
@@ -72,13 +71,13 @@ class Scan:
                 self._screening = self._classifier = None
             elif self._strategy.flagged_only:
                 yield from self._wait_for(classifier)
-        yield from self._stage("screen", crew)
+        yield from self._stage("screen", workers)
         if classifier:
             yield from self._wait_for(classifier)
         self._pace.record_cost()
 
     def help_with(self, blocks: Iterator[int]) -> Steps[None]:
-        """As one of the crew of the process that owns the run."""
+        """As a worker for the process that owns the run."""
         if self._classifier and self._strategy.flagged_only and self._results.training:
             self._classifier.start()
         for index in blocks:
@@ -89,16 +88,16 @@ class Scan:
         yield from classifier.wait()
         self._reporter.stage("classify", 1, 1)
 
-    def _stage(self, stage: BlockStage, crew: Crew) -> Steps[None]:
+    def _stage(self, stage: BlockStage, workers: Workers) -> Steps[None]:
         blocks = self._run.manifest.blocks
-        own, shared = list[int](), list[int]()
-        for index, block in enumerate(blocks):
-            if block.stage == stage:  # others can begin once there is a PCA
-                (own if block.fits_pca or stage == "suspects" else shared).append(index)
+        indices = [index for index, block in enumerate(blocks) if block.stage == stage]
+        # Other processes can begin only once there is a PCA.
+        own = [index for index in indices if blocks[index].fits_pca or stage == "suspects"]
+        shared = [index for index in indices if not blocks[index].fits_pca and stage != "suspects"]
         yield from self._complete_each(own)
         if shared:
-            yield from self._complete_each(crew.deal(self._run, shared, bool(self._screening)))
-            yield from crew.gather()
+            yield from self._complete_each(workers.deal(self._run, shared, bool(self._screening)))
+            yield from workers.gather()
             self._results.refresh_chunks()
             if not self._results.labelled.issuperset(shared):
                 raise JobError(f"Not all workers' blocks are in {self._run.path}. Resume the scan.")
@@ -122,7 +121,7 @@ class Scan:
         yield
         return is_new
 
-    def _hunt(self) -> Steps[None]:
+    def _hunt(self, search: Search) -> Steps[None]:
         """A resumed hunt takes the same turns, and finds their tokens tested."""
         results, manifest = self._results, self._run.manifest
         model, settings = self._decoder.model, manifest.settings
@@ -137,7 +136,8 @@ class Scan:
             return results.failed[ids]
 
         ids = chosen_ids(settings, results.vocabulary)
-        yield from hunt(model.embeddings, ids, settings.seed, failed) if len(ids) else ()
+        if len(ids):
+            yield from search(model.embeddings, ids, settings.seed, failed)
         for index in free:
             yield from self._block(index, manifest.blocks[index], None)
 

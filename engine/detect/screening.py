@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engine.detect.features import FeatureReader, first_step_logprobs
-from engine.detect.pca import Pca
-from engine.model.decoding import FirstStep
-from engine.model.forward import require_finite
-from engine.runs.folder import Arrays, Run, chunk
+from glitchprober.engine.detect.features import FeatureReader, first_step_logprobs
+from glitchprober.engine.detect.pca import Pca
+from glitchprober.engine.probes.decoding import FirstStep
+from glitchprober.engine.model.forward import require_finite
+from glitchprober.engine.runs.folder import Arrays, Run, chunk
 
 
 class Screening:

@@ -7,12 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from engine.model.hardware import block_flops
-from engine.model.loading import LanguageModel
-from engine.probe import Probe
-from engine.runs.manifest import Block, BlockStage
-from engine.settings import Settings, StrategyName, expand_ranges
-from engine.vocabulary import Ids, Vocabulary
+from glitchprober.engine.model.hardware import block_flops
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.runs.manifest import Block, BlockStage
+from glitchprober.engine.settings import Settings, StrategyName, expand_ranges
+from glitchprober.engine.records.vocabulary import Flags, Ids, Vocabulary
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.detect.baselines import hunter
+from torch import Tensor
+
+MOST_SAMPLED = 5120  # the time to fit an SVM grows with the square of this
+
+# (embeddings, ids, seed, a function that tests some ids and says which failed)
+Search = Callable[[Tensor, Ids, int, Callable[[Ids], Steps[Flags]]], Steps[None]]
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,8 @@ class Strategy:
     feature_sets: tuple[str, ...] = ()  # an SVM is fitted on each; the first gives the score
     flagged_only: bool = False  # outside the sample, test only what that SVM flags
     candidates: Callable[[Vocabulary, Ids, int], Ids] = lambda vocabulary, ids, seed: ids
+    most_sampled: int | None = None  # at the default sample rate
+    search: Search | None = None  # chooses each round's tokens by the verdicts so far
 
 
 def random_half(vocabulary: Vocabulary, ids: Ids, seed: int) -> Ids:
@@ -35,19 +45,17 @@ def least_trained(vocabulary: Vocabulary, ids: Ids, seed: int) -> Ids:
 
 
 STRATEGIES: dict[StrategyName, Strategy] = {
-    "full": Strategy(suspects_first=True, feature_sets=("extended", "no-logprob", "paper")),
+    "full": Strategy(suspects_first=True, feature_sets=("extended", "no-logprob", "paper"), most_sampled=MOST_SAMPLED),
     "paper": Strategy(feature_sets=("paper",), flagged_only=True),
     "exhaustive": Strategy(),
     "random": Strategy(candidates=random_half),
-    "hunter": Strategy(),  # see hunter.py
+    "hunter": Strategy(search=hunter.hunt),
     "magikarp": Strategy(candidates=least_trained),
 }
 
 SUSPECTS = 64
 MAGIKARP_SHARE = 0.02
-HUNTER_ROUNDS = 20  # at most
 PCA_ROWS = 512
-MOST_SAMPLED = 5120  # by default: the time to fit an SVM grows with the square of this
 MAX_BLOCK = 32768
 
 
@@ -76,11 +84,13 @@ def plan_blocks(
         pieces = np.array_split(part, -(-len(part) // size)) if len(part) else []
         return [Block(stage=stage, ids=sorted(p.tolist()), fits_pca=fits_pca) for p in pieces]
 
-    if settings.strategy == "hunter":  # room for all tokens, and a short block in each round
-        return [Block(stage="hunt", ids=[])] * (len(ids) // size + HUNTER_ROUNDS + 2)
     strategy = STRATEGIES[settings.strategy]
+    if strategy.search:  # room for all tokens, and a short block in each round
+        return [Block(stage="hunt", ids=[])] * (len(ids) // size + hunter.ROUNDS + 2)
     ids = strategy.candidates(vocabulary, ids, settings.seed)
-    blocks = cut("suspects", _worst_first(vocabulary, ids)[: SUSPECTS * strategy.suspects_first])
+    blocks = []
+    if strategy.suspects_first:
+        blocks += cut("suspects", _worst_first(vocabulary, ids)[:SUSPECTS])
     sample, rest, for_pca = draw_sample(ids, settings, classify)
     blocks += cut("sample", sample[:for_pca], fits_pca=True) + cut("sample", sample[for_pca:])
     return blocks + cut("screen", rest)
@@ -91,8 +101,9 @@ def draw_sample(ids: Ids, settings: Settings, classify: bool = True) -> tuple[Id
     # Shuffled, so that every block takes about as long and the time left is a fair guess.
     shuffled = np.random.default_rng(settings.seed).permutation(ids)
     sampled = max(1, round(settings.sample_rate * len(ids))) if classify else 0
-    if settings.strategy == "full" and settings.sample_rate == Settings().sample_rate:
-        sampled = min(sampled, MOST_SAMPLED)
+    most_sampled = STRATEGIES[settings.strategy].most_sampled
+    if most_sampled and settings.sample_rate == Settings().sample_rate:
+        sampled = min(sampled, most_sampled)
     for_pca = min(sampled, max(PCA_ROWS, 2 * settings.components))
     return shuffled[:sampled], shuffled[sampled:], for_pca
 

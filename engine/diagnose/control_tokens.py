@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from engine.diagnose.examiner import Examiner
-from engine.diagnosis import Cause, Diagnosis
-from engine.steps import Steps
+from glitchprober.engine.diagnose.examiner import Examiner
+from glitchprober.engine.records.diagnosis import Cause, Diagnosis
+from glitchprober.engine.steps import Steps
 
 
 def examine_control_tokens(

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.model.forward import require_finite
-from engine.model.loading import LanguageModel
-from engine.model.prompts import encode_head, encode_tail
-from engine.model.rows import Head
-from engine.steps import Steps
-from engine.vocabulary import Floats
-from profiles.diagnosis import load_texts
+from glitchprober.engine.model.forward import require_finite
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.probes.prompts import encode_head, encode_tail
+from glitchprober.engine.model.rows import Head
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.records.vocabulary import Floats
+from glitchprober.profiles.diagnosis import load_texts
 
 PASSAGE_TOKENS = 56  # at most
 FREQUENT_ABOVE = 1e-3  # a token that takes this much without belonging there intrudes

@@ -5,9 +5,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from engine.diagnose.noise import NoiseTest
-from engine.model.loading import LanguageModel
-from engine.vocabulary import Vocabulary
+from glitchprober.engine.diagnose.noise import NoiseTest
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.records.vocabulary import Vocabulary
 
 
 class RowHints:

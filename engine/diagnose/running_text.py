@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from engine.model.loading import LanguageModel
-from engine.model.passes import Passes, Prompt, logprobs_of
-from engine.model.prompts import encode_head, encode_tail
-from engine.steps import Steps
-from engine.vocabulary import Vocabulary
-from profiles.diagnosis import Carrier, load_carriers
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.probes.passes import Passes, Prompt, logprobs_of
+from glitchprober.engine.probes.prompts import encode_head, encode_tail
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.records.vocabulary import Vocabulary
+from glitchprober.profiles.diagnosis import Carrier, load_carriers
 
 # The probability at which a token's own id has come back. A row that looks untrained has to do
 # better, since nearly any row can be copied a little.

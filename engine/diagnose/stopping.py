@@ -4,22 +4,22 @@ from collections import Counter
 
 import torch
 
-from engine.diagnosis import Answer, Finding
-from engine.errors import InputError
-from engine.model.forward import require_finite
-from engine.model.loading import LanguageModel
-from engine.model.markers import id_list
-from engine.model.prompts import chat_prompt, encode_head
-from engine.model.rows import Rows
-from engine.model.tokens import decode, label
-from engine.steps import Steps
-from profiles.diagnosis import load_texts
+from glitchprober.engine.records.diagnosis import StopReply, Finding
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.forward import require_finite
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.markers import id_list
+from glitchprober.engine.probes.prompts import chat_prompt, encode_head
+from glitchprober.engine.model.rows import Rows
+from glitchprober.engine.model.tokens import decode, label
+from glitchprober.engine.steps import Steps
+from glitchprober.profiles.diagnosis import load_texts
 
 REPLY_TOKENS = 64
 ENDED_SHARE = 0.5  # of the answers; a small model rambles on some
 
 
-def ask_questions(model: LanguageModel, suppressed_ids: list[int]) -> Steps[list[Answer]]:
+def ask_questions(model: LanguageModel, suppressed_ids: list[int]) -> Steps[list[StopReply]]:
     """Greedy answers, cut short once enough have ended. Empty if no template can run."""
     if not model.tokenizer.chat_template:
         return []
@@ -58,7 +58,7 @@ def ask_questions(model: LanguageModel, suppressed_ids: list[int]) -> Steps[list
         yield
     replies = [ids[len(prompt) :] for ids, prompt in zip(sequences, prompts, strict=True)]
     texts = decode(model.tokenizer, replies)
-    return [Answer(text=text, end_id=ends.get(row)) for row, text in enumerate(texts)]
+    return [StopReply(text=text, end_id=ends.get(row)) for row, text in enumerate(texts)]
 
 
 @torch.inference_mode()
@@ -72,7 +72,7 @@ def _greedy(
     return tokens.tolist()
 
 
-def stop_findings(model: LanguageModel, answers: list[Answer]) -> list[Finding]:
+def stop_findings(model: LanguageModel, answers: list[StopReply]) -> list[Finding]:
     markers, findings = model.markers, []
     ends = Counter(answer.end_id for answer in answers if answer.end_id is not None)
     turn_ends = list(ends)

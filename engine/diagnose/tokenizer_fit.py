@@ -1,11 +1,11 @@
 """Whether a tokenizer works, and fits the model that it comes with."""
 
-from engine.diagnosis import Finding
-from engine.escapes import quoted
-from engine.model.loading import LanguageModel
-from engine.model.markers import id_list
-from engine.model.tokens import decode, encode, label
-from profiles.diagnosis import load_texts
+from glitchprober.engine.records.diagnosis import Finding
+from glitchprober.engine.escapes import quoted
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.markers import id_list
+from glitchprober.engine.model.tokens import decode, encode, label
+from glitchprober.profiles.diagnosis import load_texts
 
 
 def round_trip_findings(model: LanguageModel) -> list[Finding]:

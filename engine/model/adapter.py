@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from engine.errors import InputError
+from glitchprober.engine.errors import InputError
 
 CHUNK_ROWS = 8192
 
@@ -22,14 +22,26 @@ def load_adapter(module: PreTrainedModel, folder: Path) -> None:
     rows = _saved_rows(module, peft.load_peft_weights(str(folder), device="cpu"))
     if rows:
         _resize(module, rows)
-    inputs: Any = module.get_input_embeddings()
-    outputs = module.get_output_embeddings()
     peft.PeftModel.from_pretrained(module, folder, torch_device="cpu").eval()  # in place
-    # Where the adapter has wrapped these two layers, plain ones with its rows take their place.
-    if (adapted := module.get_input_embeddings()) is not inputs:
-        module.set_input_embeddings(_merged_inputs(inputs, adapted))
-    if (adapted := module.get_output_embeddings()) is not outputs:
-        module.set_output_embeddings(_merged_outputs(outputs, adapted))
+    merge_embedding_layers(module)
+
+
+@torch.no_grad()
+def merge_embedding_layers(module: Any) -> None:
+    """Where an adapter has wrapped these two layers, plain ones with its rows take their place."""
+    inputs, outputs = module.get_input_embeddings(), module.get_output_embeddings()
+    if plain_layer(inputs) is not inputs:
+        module.set_input_embeddings(_merged_inputs(plain_layer(inputs), inputs))
+    if plain_layer(outputs) is not outputs:
+        module.set_output_embeddings(_merged_outputs(plain_layer(outputs), outputs))
+
+
+def plain_layer(layer: Any) -> Any:
+    """The layer within PEFT's wrappers."""
+    for name in ("original_module", "base_layer"):
+        if hasattr(layer, name):
+            return plain_layer(getattr(layer, name))
+    return layer
 
 
 def embedding_scale(layer: nn.Module) -> float:
@@ -65,11 +77,11 @@ def _merged_outputs(plain: Any, adapted: nn.Module) -> Any:
     bias = adapted(basis[:1] * 0)
     merged = _with_weight(plain, (adapted(basis) - bias).T.contiguous())
     if plain.bias is not None:
-        merged.bias = nn.Parameter(bias[0])
+        merged.bias = nn.Parameter(bias[0], requires_grad=False)
     return merged
 
 
 def _with_weight(layer: Any, weight: Tensor) -> Any:
     """A copy, since the other layer may be tied to this one's old weight."""
-    replacement = nn.Parameter(weight.to(layer.weight.dtype))
+    replacement = nn.Parameter(weight.to(layer.weight.dtype), requires_grad=False)
     return copy.deepcopy(layer, memo={id(layer.weight): replacement})

@@ -1,5 +1,6 @@
 """Picks the fastest forward path that gives the stock model's answers."""
 
+import sys
 from collections.abc import Callable
 from typing import Literal
 
@@ -7,10 +8,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from engine.errors import InputError, JobError, first_line
-from engine.model.copied_cache import CopiedHead
-from engine.model.rows import Head
-from engine.model.shared_head import SharedHead
+from glitchprober.engine.errors import InputError, JobError, first_line
+from glitchprober.engine.model.copied_cache import CopiedHead
+from glitchprober.engine.model.kernels import FastKernels
+from glitchprober.engine.model.kernels.fused import triton_for
+from glitchprober.engine.model.rows import Head
+from glitchprober.engine.model.shared_head import SharedHead
 
 PathName = Literal["shared-head", "copied-cache"]
 PATHS: dict[PathName, Callable[[PreTrainedModel, list[int]], Head]] = {
@@ -24,52 +27,90 @@ CUDA_CHECK_LENGTH = 256
 class Forward:
     """Makes heads on a path that has been checked at the longest length asked for so far."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, stock_kernels: bool) -> None:
         self._model, self._checked_length = model, 0
+        self.kernels = FastKernels(model)
         self.path: PathName = "copied-cache"
+        self._notes: list[str] = []
+        self._listener: Callable[[str], None] = lambda _: None
+        # The shared head has attention kernels of its own.
+        self._paths: list[PathName] = ["copied-cache"] if stock_kernels else list(PATHS)
+        if not stock_kernels:
+            self.kernels.turn_on()
+            weight = next(model.parameters())
+            if weight.is_cuda and not triton_for(weight):
+                self._note("Triton cannot start here, so slower kernels run. It needs a C compiler.")
+
+    def tell(self, listener: Callable[[str], None]) -> None:
+        """Of each kernel that is given up, so far and from now on."""
+        self._listener = listener
+        for note in self._notes:
+            listener(note)
 
     def check(self, head_ids: list[int], longest: int) -> None:
-        if longest > self._checked_length:
-            limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
-            if self._model.device.type == "cuda":  # where a longer check costs less than another
-                longest = max(longest, min(CUDA_CHECK_LENGTH, limit or CUDA_CHECK_LENGTH))
-            # Tokens of the head stand in for the token and the reply: they are surely runnable.
-            filler = torch.tensor(head_ids, device=self._model.device)
-            length = max(2, longest - len(head_ids))
-            rest = filler[torch.arange(CHECK_ROWS * length) % len(filler)].view(CHECK_ROWS, length)
-            self.path = choose_path(self._model, head_ids, rest)
-            self._checked_length = longest
+        if longest <= self._checked_length:
+            return
+        if self._model.device.type == "cuda":  # where a longer check costs less than another
+            longest = max(longest, min(CUDA_CHECK_LENGTH, context_length(self._model)))
+        # Tokens of the head stand in for the token and the reply: they are surely runnable.
+        filler = torch.tensor(head_ids, device=self._model.device)
+        length = max(2, longest - len(head_ids))
+        rest = filler[torch.arange(CHECK_ROWS * length) % len(filler)].view(CHECK_ROWS, length)
+        self.path = self.choose_path(head_ids, rest)
+        self._checked_length = longest
 
     def head(self, ids: list[int]) -> Head:
         return PATHS[self.path](self._model, ids)
 
+    @torch.no_grad()
+    def choose_path(self, head_ids: list[int], rest: Tensor) -> PathName:
+        """Compares each path with the stock model's pass over `head_ids` and `rest` [rows, length].
 
-@torch.no_grad()
-def choose_path(model: PreTrainedModel, head_ids: list[int], rest: Tensor) -> PathName:
-    """Compares each path with one plain forward pass over `head_ids` and `rest` [rows, length].
+        These should be as long as anything the scan will run, so that a sliding window shows.
+        """
+        head = torch.tensor(head_ids, device=rest.device).expand(len(rest), -1)
+        whole = torch.cat([head, rest], dim=1)
+        with self.kernels.turned_off():
+            expected = self._model(input_ids=whole, use_cache=False, logits_to_keep=1).logits[:, -1]
+        require_finite(expected.amax(-1))
+        while True:
+            faults = []
+            for name in self._paths:
+                fault = self._fault(name, head_ids, rest, expected)
+                if fault is None:
+                    if faults:
+                        self._note(f"The slower {name} path runs: on the other, {faults[0]}.")
+                    return name
+                faults.append(fault)
+            if not self.kernels.is_on:
+                raise InputError(
+                    f"This {self._model.config.model_type} model cannot be run from a cache of "
+                    f"keys and values ({faults[-1]}). Try --dtype float32, or another model."
+                )
+            self.kernels.turn_off()
+            self._note(f"The fast kernels are given up: with them, {faults[-1]}.")
 
-    These should be as long as anything the scan will run, so that a sliding window shows.
-    """
-    head = torch.tensor(head_ids, device=model.device).expand(len(rest), -1)
-    whole = torch.cat([head, rest], dim=1)
-    expected = model(input_ids=whole, use_cache=False, logits_to_keep=1).logits[:, -1]
-    require_finite(expected.amax(-1))
-    for name, make_head in PATHS.items():
+    def _fault(
+        self, path: PathName, head_ids: list[int], rest: Tensor, expected: Tensor
+    ) -> str | None:
         try:
-            error = _relative_error(_decode(make_head(model, head_ids), rest), expected)
+            error = _relative_error(_decode(PATHS[path](self._model, head_ids), rest), expected)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # an architecture can reject a path in any way
-            cause = first_line(failure)
-            continue
+            return f"the model fails ({first_line(failure)})"
         # Rounding alone reaches a few units in the last place of the dtype.
-        if error < max(2e-3, 16 * torch.finfo(model.dtype).eps):
-            return name
-        cause = f"its logits differ by {error:.1%} when it is run step by step"
-    raise InputError(
-        f"This {model.config.model_type} model cannot be run from a cache of keys and values "
-        f"({cause}). Try --dtype float32, or another model."
-    )
+        if error < max(2e-3, 16 * torch.finfo(self._model.dtype).eps):
+            return None
+        return f"the logits differ from the stock model's by {error:.1%}"
+
+    def _note(self, message: str) -> None:
+        self._notes.append(message)
+        self._listener(message)
+
+
+def context_length(model: PreTrainedModel) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
 def require_finite(values: Tensor) -> None:

@@ -1,13 +1,13 @@
 """Chooses the device and dtype, and measures memory."""
 
+import math
 from pathlib import Path
 
-import joblib
 import psutil
 import torch
 
-from engine.errors import InputError
-from engine.settings import DtypeName
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.settings import DtypeName
 
 # Below this many parameters float32 is cheap, and small models lose most in half precision.
 SMALL_MODEL = 1_000_000_000
@@ -25,7 +25,8 @@ def set_limits(devices: list[torch.device], memory: int | None) -> None:
             total = torch.cuda.get_device_properties(device).total_memory
             allowed = total if memory is None else max(memory - CUDA_CONTEXT_BYTES, 0)
             torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0), device)
-    torch.set_num_threads(min(torch.get_num_threads(), joblib.cpu_count()))
+    for quota, period in _cgroup_limits("cpu.max"):
+        torch.set_num_threads(min(torch.get_num_threads(), math.ceil(quota / period)))
 
 
 def is_limited() -> bool:
@@ -87,7 +88,7 @@ def _unclaimed_memory(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0] + idle
     if device.type == "mps":
         return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
-    limits = (limit - used_memory(device) for limit in _cgroup_limits())
+    limits = (limit - used_memory(device) for [limit] in _cgroup_limits("memory.max"))
     return min([psutil.virtual_memory().available, *limits])
 
 
@@ -107,12 +108,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def _cgroup_limits() -> list[int]:
+def _cgroup_limits(name: str) -> list[list[int]]:
     """Caps set by a container or a job scheduler, which the system's figures leave out."""
     try:
         group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        files = [Path("/sys/fs/cgroup", folder, "memory.max") for folder in (group, *group.parents)]
-        limits = [file.read_text().strip() for file in files if file.exists()]
+        files = [Path("/sys/fs/cgroup", folder, name) for folder in (group, *group.parents)]
+        limits = [file.read_text().split() for file in files if file.exists()]
     except OSError:
         return []
-    return [int(limit) for limit in limits if limit != "max"]
+    return [list(map(int, limit)) for limit in limits if limit[0] != "max"]

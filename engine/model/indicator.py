@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from engine.vocabulary import Flags, Floats
+from glitchprober.engine.records.vocabulary import Flags, Floats
 
 CHUNK_ROWS = 8192
 SKETCH_WIDTH = 64

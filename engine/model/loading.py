@@ -21,17 +21,17 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto
 
-from engine.errors import InputError, first_line
-from engine.model import hardware
-from engine.model.adapter import embedding_scale, load_adapter
-from engine.model.download import download
-from engine.model.forward import Forward
-from engine.model.kernels import use_fast_kernels
-from engine.model.markers import Markers, read_markers
-from engine.model.source import Source
-from engine.progress import Reporter, gigabytes
-from engine.settings import DtypeName, Settings, parse_size
-from engine.steps import Steps
+from glitchprober.engine.errors import InputError, first_line
+from glitchprober.engine.model import hardware
+from glitchprober.engine.model.adapter import embedding_scale, load_adapter
+from glitchprober.engine.model.download import download
+from glitchprober.engine.model.forward import Forward, context_length
+from glitchprober.engine.model.kernels.onednn import store_input_major
+from glitchprober.engine.model.markers import Markers, read_markers
+from glitchprober.engine.model.source import Source
+from glitchprober.engine.jobs.progress import Reporter, gigabytes
+from glitchprober.engine.settings import DtypeName, Settings, parse_size
+from glitchprober.engine.steps import Steps
 
 # Room for the smallest useful batch, as a share of the weights and on top of them.
 WORKING_SHARE, WORKING_BYTES = 0.05, 750_000_000
@@ -49,6 +49,7 @@ class LanguageModel:
     adapter: Path | None  # a LoRA adapter on top of the model in `folder`
     forward: Forward
     non_finite_ids: list[int] = field(default_factory=list)  # their rows now hold the mean
+    prepared: dict[str, Any] = field(default_factory=dict)  # by jobs, to last as long as the model
 
     @cached_property
     def markers(self) -> Markers:
@@ -90,7 +91,7 @@ class LanguageModel:
 
     @property
     def context_length(self) -> int:
-        return getattr(self.config, "max_position_embeddings", None) or sys.maxsize
+        return context_length(self.module)
 
     @property
     def rows(self) -> int:
@@ -109,15 +110,13 @@ def fetch_model(
     source: Source, settings: Settings, reporter: Reporter
 ) -> Steps[Callable[[], LanguageModel]]:
     """Checks and downloads the model. What it returns loads the weights, in one long step."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     devices = hardware.choose_devices(settings.device)
     hardware.set_limits(devices, parse_size(settings.max_memory) if settings.max_memory else None)
     trust, base = settings.trust_remote_code, source.base
     with explained(source):
         revision = None if base.is_folder else base.revision
         config = AutoConfig.from_pretrained(base.name, revision=revision, trust_remote_code=trust)
-        _require_causal(source, config)
+        require_causal(source.name, config)
         stored_dtype: Any = config.dtype
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust)
@@ -131,20 +130,20 @@ def fetch_model(
     folder = yield from download(base, trust, reporter)
     reporter.stage("load")
     yield
-    return partial(_load, source, folder, trust, devices, dtype, stored_dtype or torch.float32)
+    return partial(_load, source, folder, settings, devices, dtype, stored_dtype or torch.float32)
 
 
 def _load(
     source: Source,
     folder: Path,
-    trust: bool,
+    settings: Settings,
     devices: list[torch.device],
     dtype: DtypeName,
     stored_dtype: torch.dtype,
 ) -> LanguageModel:
     adapter = None if source.base is source else Path(source.name)
     with explained(source):
-        local: dict[str, Any] = {"trust_remote_code": trust, "local_files_only": True}
+        local: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code, "local_files_only": True}
         tokenizer = AutoTokenizer.from_pretrained(
             adapter if adapter and any(adapter.glob("tokenizer*")) else folder,
             mistral_format=False,  # or the class would depend on what else is installed
@@ -172,25 +171,30 @@ def _load(
     if any(weight.is_meta for weight in module.parameters()):
         raise InputError(f"{source.name} does not fit on these cards. Free some of their memory.")
     module.eval().requires_grad_(False)
-    non_finite_ids = _replace_non_finite_rows(module)
-    use_fast_kernels(module)
+    non_finite_ids = replace_non_finite_rows(module)
+    store_input_major(module)
+    forward = Forward(module, settings.stock_kernels)
     gc.freeze()  # each sweep over the libraries' million objects would stall all threads for 0.5 s
     return LanguageModel(
-        module, tokenizer, dtype, stored_dtype, folder, adapter, Forward(module), non_finite_ids
+        module, tokenizer, dtype, stored_dtype, folder, adapter, forward, non_finite_ids
     )
 
 
-def _replace_non_finite_rows(module: Any) -> list[int]:
+def replace_non_finite_rows(module: Any) -> list[int]:
     """With the mean row, in memory only: one such output row would spoil every probability."""
     found: set[int] = set()
     for layer in (module.get_input_embeddings(), module.get_output_embeddings()):
         matrix = layer.weight
-        is_finite = matrix.amin(1).isfinite() & matrix.amax(1).isfinite()
-        if not is_finite.all():
-            matrix[~is_finite] = 0
-            matrix[~is_finite] = matrix.mean(0)
-            found.update((~is_finite).nonzero()[:, 0].tolist())
+        flags = non_finite_rows(matrix)
+        if flags.any():
+            matrix[flags] = 0
+            matrix[flags] = matrix.mean(0)
+            found.update(flags.nonzero()[:, 0].tolist())
     return sorted(found)
+
+
+def non_finite_rows(matrix: torch.Tensor) -> torch.Tensor:
+    return ~(matrix.amin(1).isfinite() & matrix.amax(1).isfinite())
 
 
 def _placement(devices: list[torch.device]) -> dict[str, Any]:
@@ -200,7 +204,7 @@ def _placement(devices: list[torch.device]) -> dict[str, Any]:
     return {"device_map": "balanced", "max_memory": room}
 
 
-def _require_causal(source: Source, config: PreTrainedConfig) -> None:
+def require_causal(name: str, config: PreTrainedConfig) -> None:
     kind = config.model_type
     has_causal_class = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or (
         "AutoModelForCausalLM" in getattr(config, "auto_map", {})
@@ -211,7 +215,7 @@ def _require_causal(source: Source, config: PreTrainedConfig) -> None:
     )
     if not has_causal_class or is_encoder or config.is_encoder_decoder:
         raise InputError(
-            f"{source.name} is a {kind} model, not a causal language model. "
+            f"{name} is a {kind} model, not a causal language model. "
             "Give one that continues text, such as openai-community/gpt2."
         )
 

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from engine.vocabulary import Role
+from glitchprober.engine.records.vocabulary import Role
 
 QUESTION, ANSWER = "Qqq", "Zzz"  # found again in a rendered conversation
 

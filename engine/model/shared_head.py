@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import AttentionInterface, PreTrainedModel
 
-from engine.model.kernels.fused import triton_for
-from engine.model.kernels.onednn import by_head
+from glitchprober.engine.model.kernels.fused import triton_for
+from glitchprober.engine.model.kernels.onednn import by_head
 
 NAME = "glitchprober_shared_head"
 

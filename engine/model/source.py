@@ -1,21 +1,18 @@
 """Which model a name or folder means, pinned so that a changed model is never mistaken for it."""
 
 import fnmatch
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import orjson
 import xxhash
 from huggingface_hub import constants, errors, hf_hub_download
 
-from engine.errors import InputError, first_line
-from engine.steps import Steps, in_background, result_of
-from profiles.reading import typed_path
-
-# Its warnings would be written over the app's screen.
-logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+from glitchprober.engine.errors import InputError, first_line
+from glitchprober.engine.steps import Steps, in_background, result_of
+from glitchprober.profiles.reading import typed_path
 
 # Files that decide how a model behaves. Notes or exports saved beside them change nothing.
 WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")  # in order of preference
@@ -34,11 +31,20 @@ SUPPORT_FILES = (
     "*.model",
     "*.tiktoken",
 )
+IN_MEMORY = "in-memory:"  # no Hugging Face name has a colon
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """What a caller of the Python API gives in place of a name."""
+
+    model: Any
+    tokenizer: Any
 
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # a Hugging Face name, or an absolute path
+    name: str  # a Hugging Face name, an absolute path, or IN_MEMORY and a label
     revision: str  # the commit, or a fingerprint of the folder's files; see `base`
 
     @property
@@ -51,6 +57,10 @@ class Source:
     @property
     def is_folder(self) -> bool:
         return Path(self.name).is_absolute()
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self.name.startswith(IN_MEMORY)
 
 
 def model_files(names: list[str], with_code: bool) -> list[str]:

@@ -7,10 +7,10 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from engine.escapes import quoted
-from engine.model.indicator import embedding_indicator, looks_untrained
-from engine.model.loading import LanguageModel
-from engine.vocabulary import Flags, Vocabulary
+from glitchprober.engine.escapes import quoted
+from glitchprober.engine.model.indicator import embedding_indicator, looks_untrained
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.records.vocabulary import Flags, Vocabulary
 
 REPLACEMENT = "\ufffd"
 # How a real U+FFFD is written in a vocabulary: as itself, or as its three bytes in byte-level BPE.

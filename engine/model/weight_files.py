@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from engine.errors import InputError
-from engine.model.loading import LanguageModel
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.loading import LanguageModel
 
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order
 OUTPUT_NAMES = ("lm_head", "embed_out")  # a checkpoint may use an older name than the layer's

@@ -3,22 +3,23 @@
 import time
 from pathlib import Path
 
-from engine.errors import JobError, NothingToSave
-from engine.model.hardware import block_flops, is_out_of_memory, used_memory
-from engine.repair import saving
-from engine.repair.activation import ActivationMethod, RuleMethod
-from engine.repair.embedding.method import EmbeddingMethod
-from engine.repair.finetune import FinetuneMethod
-from engine.repair.method import Method
-from engine.repair.scorecard import score
-from engine.repair.split import SplitMethod
-from engine.repair.workshop import Workshop
-from engine.residence import model_of, require_unchanged
-from engine.runs.fixes import Fix, FixPlan, Repair
-from engine.runs.results import Results
-from engine.settings import MethodName, Settings
-from engine.steps import Steps
-from engine.worker import Job
+from glitchprober.engine.errors import JobError, NothingToSave
+from glitchprober.engine.model.hardware import block_flops, is_out_of_memory, used_memory
+from glitchprober.engine.probes.batching import retry_with_less
+from glitchprober.engine.repair import saving
+from glitchprober.engine.repair.paper.activation import ActivationMethod, RuleMethod
+from glitchprober.engine.repair.embedding.method import EmbeddingMethod
+from glitchprober.engine.repair.paper.finetune import FinetuneMethod
+from glitchprober.engine.repair.method import Method
+from glitchprober.engine.repair.scorecard import score
+from glitchprober.engine.repair.split.method import SplitMethod
+from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.jobs.model_cache import require_unchanged
+from glitchprober.engine.runs.fixes import Fix, FixPlan, Repair
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import MethodName, Settings
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.jobs.job import Job
 
 METHODS: dict[MethodName, type[Method]] = {
     "embedding": EmbeddingMethod,
@@ -35,11 +36,11 @@ POSITIONS_PER_TOKEN = 1000  # half of what one repair costs, since a block may l
 def run_fix(
     results: Results, plan: FixPlan, folder: Path | None, execution: Settings, job: Job
 ) -> Steps[None]:
-    model = yield from model_of(results.run, execution, job)
+    model = yield from job.models.load_for_run(results.run, execution, job)
     if folder and plan.settings.method == "embedding":
         saving.open_checkpoint(model)  # so that it is refused before any work
     fix = Fix(results.run, plan.name)
-    method = METHODS[plan.settings.method](Workshop(model, results, plan.keep, job), fix, plan)
+    method = METHODS[plan.settings.method](RepairSetup(model, results, plan.keep, job), fix, plan)
     job.update(forward=model.forward.path)
 
     scorecard, repairs = fix.read_scorecard(), fix.read_repairs("settled")
@@ -71,7 +72,7 @@ def _block_size(method: Method) -> int:
     model = method.model
     flops = 2 * model.module.num_parameters() * POSITIONS_PER_TOKEN
     by_time = block_flops(model.device, model.module.dtype) // flops
-    by_memory = model.free_memory() // method.workshop.text_head.cache_bytes(CACHED_PER_TOKEN)
+    by_memory = model.free_memory() // method.setup.text_head.cache_bytes(CACHED_PER_TOKEN)
     return int(max(min(by_time, by_memory // 8 * 8 or by_memory, MAX_BLOCK), 1))
 
 
@@ -80,20 +81,23 @@ def _repair_all(method: Method, tokens: list[int], job: Job) -> Steps[list[Repai
     repairs: list[Repair] = []
     size = _block_size(method)
     began, computed = time.monotonic(), 0
-    while block := tokens[len(repairs) : len(repairs) + size]:
+
+    def repair_next_block() -> Steps[list[Repair]]:
+        return method.repair(tokens[len(repairs) : len(repairs) + size])
+
+    def halve() -> bool:
+        nonlocal size
+        size //= 2
+        if size:
+            job.note(f"Out of memory: going on with {size} tokens at a time.")
+        return size > 0
+
+    while len(repairs) < len(tokens):
         job.stage("repair", len(repairs), len(tokens))
         if stored := fix.read_repairs(f"block-{len(repairs):06d}"):
             repairs += stored
             continue
-        try:
-            repaired = yield from method.repair(block)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            if not (size := size // 2):
-                raise JobError("Out of memory even for one token. Free some and resume.") from error
-            job.note(f"Out of memory: going on with {size} tokens at a time.")
-            continue
+        repaired = yield from retry_with_less(repair_next_block, halve)
         fix.write_repairs(f"block-{len(repairs):06d}", repaired)
         repairs += repaired
         computed += len(repaired)

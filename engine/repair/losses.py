@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from engine.errors import InputError
-from engine.model.prompts import compile_probe
-from engine.model.tokens import decode
-from engine.repair.contexts import Stream
-from engine.repair.patch import Patch, PatchedHead
-from engine.repair.workshop import Workshop
-from engine.runs.scorecards import Harm
-from engine.steps import Steps
-from profiles.probe import SLOT, ProbeSpec
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.probes.prompts import compile_probe
+from glitchprober.engine.model.tokens import decode
+from glitchprober.engine.repair.streams import Stream
+from glitchprober.engine.repair.patch import Patch, PatchedHead
+from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.runs.scorecards import Harm
+from glitchprober.engine.steps import Steps
+from glitchprober.profiles.probe import SLOT, ProbeSpec
 
 WINDOWS, WINDOW_TOKENS = 12, 96  # of each text
 OCCURRENCES, LEAD_IN = 150, 20
@@ -30,22 +30,22 @@ class Sample:
     occurrences: list[list[int]]
 
 
-def samples(workshop: Workshop, texts: dict[str, list[str]], ids: list[int]) -> dict[str, Sample]:
+def samples(setup: RepairSetup, texts: dict[str, list[str]], ids: list[int]) -> dict[str, Sample]:
     """Each text plain, and all of them together inside the chat template."""
     random, found = np.random.default_rng(0), {}
     for name, pieces in texts.items():
-        stream = Stream.of(workshop.model, pieces)
+        stream = Stream.of(setup.model, pieces)
         if len(stream.ids) <= WINDOW_TOKENS:
             continue  # some builds of Python ship no source
         starts = random.integers(len(stream.ids) - WINDOW_TOKENS, size=WINDOWS)
         passages = stream.around(starts, 0, WINDOW_TOKENS - 1).tolist()
         places = random.permutation(np.flatnonzero(np.isin(stream.ids, ids)))[:OCCURRENCES]
         found[name] = Sample(
-            workshop.text_start,
-            decode(workshop.model.tokenizer, passages),
+            setup.text_start,
+            decode(setup.model.tokenizer, passages),
             stream.around(places, LEAD_IN, 1).tolist(),
         )
-    if found and (head_ids := _chat_head(workshop)):
+    if found and (head_ids := _chat_head(setup)):
         found["chat"] = Sample(
             head_ids,
             [passage for sample in found.values() for passage in sample.passages[::2]],
@@ -54,19 +54,19 @@ def samples(workshop: Workshop, texts: dict[str, list[str]], ids: list[int]) -> 
     return found
 
 
-def harm(workshop: Workshop, patch: Patch, sample: Sample) -> Steps[Harm]:
+def harm(setup: RepairSetup, patch: Patch, sample: Sample) -> Steps[Harm]:
     """Losses are summed over the same characters, so another tokenization compares per byte."""
     totals, afters = [], []
-    newline = workshop.text_start[-1:]  # so that the first token has a loss too
-    for side in (Patch(workshop.model, []), patch):
-        head = PatchedHead(side, workshop.model.forward.head, sample.head_ids)
+    newline = setup.text_start[-1:]  # so that the first token has a loss too
+    for side in (Patch(setup.model, []), patch):
+        head = PatchedHead(side, setup.model.forward.head, sample.head_ids)
         passages = [newline + ids for ids in side.encode(sample.passages)]
         stretches = [side.spell(ids[:-1]) + ids[-1:] for ids in sample.occurrences]
         total = after = 0.0
-        for loss in _losses(head, passages, last=None, device=workshop.model.device):
+        for loss in _losses(head, passages, last=None, device=setup.model.device):
             total += loss
             yield
-        for loss in _losses(head, stretches, last=1, device=workshop.model.device):
+        for loss in _losses(head, stretches, last=1, device=setup.model.device):
             after += loss
             yield
         totals.append(total)
@@ -99,13 +99,13 @@ def _losses(
         yield float(loss)
 
 
-def _chat_head(workshop: Workshop) -> list[int] | None:
+def _chat_head(setup: RepairSetup) -> list[int] | None:
     """A conversation up to the start of the model's answer."""
-    if not workshop.model.tokenizer.chat_template:
+    if not setup.model.tokenizer.chat_template:
         return None
     spec = ProbeSpec(name="chat", template=f"Go on with the text{SLOT}.", chat=True)
     try:
-        probe = compile_probe(spec, workshop.model)
+        probe = compile_probe(spec, setup.model)
     except InputError:
         return None
     return probe.head_ids + probe.tail_ids

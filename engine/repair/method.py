@@ -3,16 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from engine.repair.patch import Patch
-from engine.repair.workshop import Workshop
-from engine.runs.fixes import Fix, FixPlan, Repair
-from engine.steps import Steps
+from glitchprober.engine.repair.patch import Patch
+from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.runs.fixes import Fix, FixPlan, Repair
+from glitchprober.engine.steps import Steps
 
 
 class Method(ABC):
-    def __init__(self, workshop: Workshop, fix: Fix, plan: FixPlan) -> None:
-        self.workshop, self.fix, self.plan, self.settings = workshop, fix, plan, plan.settings
-        self.model = workshop.model
+    def __init__(self, setup: RepairSetup, fix: Fix, plan: FixPlan) -> None:
+        self.setup, self.fix, self.plan, self.settings = setup, fix, plan, plan.settings
+        self.model = setup.model
         self.obstacles: dict[int, str] = {}  # why some tokens cannot be tried; `prepare` finds out
         self.calibration: list[int] = []  # tokens that were tuned on
         self.parameters: dict[str, float] = {}

@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from engine.model.loading import LanguageModel
-from engine.model.rows import Head, Rows
-from engine.model.tokens import encode
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.rows import Head, Rows
+from glitchprober.engine.model.tokens import encode
 
 
 class Patch:

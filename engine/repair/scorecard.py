@@ -4,23 +4,23 @@ import time
 
 import numpy as np
 
-from engine.probe import Probe
-from engine.repair import losses
-from engine.repair.method import Method
-from engine.repair.patch import Patch
-from engine.repair.workshop import Workshop
-from engine.runs.fixes import Repair
-from engine.runs.scorecards import Harm, LeftAlone, PassRates, Scorecard
-from engine.steps import Steps
-from engine.texts import real_texts
-from engine.vocabulary import Verdict
+from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.repair import losses
+from glitchprober.engine.repair.method import Method
+from glitchprober.engine.repair.patch import Patch
+from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.runs.fixes import Repair
+from glitchprober.engine.runs.scorecards import Harm, LeftAlone, PassRates, Scorecard
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.repair.real_text import real_texts
+from glitchprober.engine.records.vocabulary import Verdict
 
 NORMAL_TOKENS = 200
 
 
 def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecard]:
-    workshop, results = method.workshop, method.workshop.results
-    manifest, undertrained = workshop.manifest, results.undertrained
+    setup, results = method.setup, method.setup.results
+    manifest, undertrained = setup.manifest, results.undertrained
     is_askable = results.tested  # no probe asks for a control token
     targets = sorted({r.id for r in repairs if is_askable[r.id]} - set(method.calibration))
     patched = sorted(set(targets) & set(patch.ids))
@@ -28,14 +28,14 @@ def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecar
     normal = random.permutation(np.flatnonzero(results.verdicts == Verdict.normal))
     normal_ids = normal[:NORMAL_TOKENS].tolist()
     probes = manifest.probes
-    samples = losses.samples(workshop, real_texts("score"), patch.ids)
+    samples = losses.samples(setup, real_texts("score"), patch.ids)
     parts = len(probes) + len(samples)
 
     held_out, repair_rate = [], None
     for number, probe in enumerate(probes):
-        workshop.job.stage("score", number, parts)
-        before = yield from _original(workshop, probe, patched + normal_ids)
-        after = yield from _passing(workshop, probe, targets, patch)
+        setup.job.stage("score", number, parts)
+        before = yield from _original(setup, probe, patched + normal_ids)
+        after = yield from _passing(setup, probe, targets, patch)
         if probe is manifest.probe:
             repair_rate = _share(after, targets)
         if targets and (probe is not manifest.probe or manifest.controls[0].fit):
@@ -49,12 +49,12 @@ def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecar
                     after_undertrained=_share(after, [t for t in targets if undertrained[t]]),
                 )
             )
-    intact = _share((yield from _passing(workshop, manifest.probe, normal_ids, patch)), normal_ids)
+    intact = _share((yield from _passing(setup, manifest.probe, normal_ids, patch)), normal_ids)
     harms: dict[str, Harm] = {}
     for name, sample in samples.items():
-        workshop.job.stage("score", len(probes) + len(harms), parts)
-        harms[name] = yield from losses.harm(workshop, patch, sample)
-    workshop.job.stage("score", parts, parts)
+        setup.job.stage("score", len(probes) + len(harms), parts)
+        harms[name] = yield from losses.harm(setup, patch, sample)
+    setup.job.stage("score", parts, parts)
 
     occurrences = sum(harm.occurrences for harm in harms.values())
     rise = sum(harm.after_patch_nats * harm.occurrences for harm in harms.values())
@@ -80,17 +80,17 @@ def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecar
     )
 
 
-def _original(workshop: Workshop, probe: Probe, ids: list[int]) -> Steps[set[int]]:
+def _original(setup: RepairSetup, probe: Probe, ids: list[int]) -> Steps[set[int]]:
     """Tokens that pass without a patch. The scan has already asked many of them."""
-    evidence = ((t, each) for t in ids for each in workshop.results.evidence(t))
+    evidence = ((t, each) for t in ids for each in setup.results.evidence(t))
     known = {token: passed for token, (asked, _, passed) in evidence if asked is probe}
     unknown = [token for token in ids if token not in known]
-    passing = yield from _passing(workshop, probe, unknown, Patch(workshop.model, []))
+    passing = yield from _passing(setup, probe, unknown, Patch(setup.model, []))
     return passing | {token for token, passed in known.items() if passed}
 
 
-def _passing(workshop: Workshop, probe: Probe, ids: list[int], patch: Patch) -> Steps[set[int]]:
-    outcomes = yield from workshop.test(probe, ids, patch)
+def _passing(setup: RepairSetup, probe: Probe, ids: list[int], patch: Patch) -> Steps[set[int]]:
+    outcomes = yield from setup.test(probe, ids, patch)
     return {token for token, outcome in outcomes.items() if outcome.passed}
 
 

@@ -11,13 +11,13 @@ import numpy as np
 import orjson
 from platformdirs import user_data_path
 
-from engine.errors import InputError
-from engine.progress import Progress, State
-from engine.runs.folder import Run, chunk, unpack
-from engine.settings import EXECUTION_SETTINGS, Settings
-from engine.vocabulary import Verdict
-from profiles.probe import ProbeSpec
-from profiles.reading import typed_path
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.jobs.progress import Progress, State
+from glitchprober.engine.runs.folder import Run, chunk, unpack
+from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings
+from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.profiles.probe import ProbeSpec
+from glitchprober.profiles.reading import typed_path
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,21 @@ def find_run(text: str, running_first: bool = False) -> Run:
     """By folder, then by name, then by model: its latest whole scan, else its latest run."""
     if run := named_run(text):
         return run
-    names = (text, str(_absolute(text))) if text else ()
-    runs = [run for run in all_runs()[0] if run.manifest.model in names]
+    runs = runs_of(text)
     if not runs:
         raise InputError(f"There is no run of '{text}'. `glitchprober runs` lists them all.")
     running = [run for run in runs if running_first and run.is_locked()]
-    return [*running, *filter(_is_whole_scan, runs), *runs][0]
+    return [*running, *best_first(runs)][0]
+
+
+def runs_of(model: str) -> list[Run]:
+    """Newest first."""
+    names = (model, str(_absolute(model))) if model else ()
+    return [run for run in all_runs()[0] if run.manifest.model in names]
+
+
+def best_first(runs: list[Run]) -> list[Run]:
+    return sorted(runs, key=lambda run: not _is_whole_scan(run))
 
 
 def _is_whole_scan(run: Run) -> bool:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import orjson
 
-from engine.errors import InputError
-from engine.runs.fixes import FixPlan
-from engine.runs.folder import Run
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.runs.fixes import FixPlan
+from glitchprober.engine.runs.folder import Run
 
 NOTE = "glitchprober.json"
 

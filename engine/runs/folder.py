@@ -14,10 +14,10 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
-from engine.errors import InputError, JobError
-from engine.progress import Progress
-from engine.runs.manifest import FORMAT_VERSION, KIND, Manifest
-from engine.vocabulary import Vocabulary
+from glitchprober.engine.errors import InputError, JobError
+from glitchprober.engine.jobs.progress import Progress
+from glitchprober.engine.runs.manifest import FORMAT_VERSION, KIND, Manifest
+from glitchprober.engine.records.vocabulary import Vocabulary
 
 Arrays = dict[str, NDArray[Any]]
 Record = TypeVar("Record", bound=BaseModel)

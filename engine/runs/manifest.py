@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from engine.diagnosis import Checkup
-from engine.probe import Probe
-from engine.settings import DtypeName, Settings
+from glitchprober.engine.records.diagnosis import Checkup
+from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.settings import DtypeName, Settings
 
 KIND = "glitchprober-run"
 FORMAT_VERSION = 2

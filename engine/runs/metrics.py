@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from engine.vocabulary import Flags
+from glitchprober.engine.records.vocabulary import Flags
 
 
 @dataclass(frozen=True)

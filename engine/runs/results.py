@@ -7,20 +7,20 @@ from typing import get_args
 import numpy as np
 from pydantic import BaseModel
 
-from engine import findings
-from engine.diagnosis import Cause, Diagnosis, Finding
-from engine.probe import Probe, judge
-from engine.progress import Progress, State
-from engine.runs.catalog import named_counts, state_of
-from engine.runs.folder import Run, chunk, unpack
-from engine.runs.manifest import BlockStage
-from engine.runs.metrics import Confusion
-from engine.settings import TokenGroup
-from engine.vocabulary import Flags, Floats, Ids, Verdict
+from glitchprober.engine.records import findings
+from glitchprober.engine.records.diagnosis import Cause, Diagnosis, Finding
+from glitchprober.engine.records.probe import Probe, judge
+from glitchprober.engine.jobs.progress import Progress, State
+from glitchprober.engine.runs.catalog import named_counts, state_of
+from glitchprober.engine.runs.folder import Run, chunk, unpack
+from glitchprober.engine.runs.manifest import BlockStage
+from glitchprober.engine.runs.metrics import Confusion
+from glitchprober.engine.settings import TokenGroup
+from glitchprober.engine.records.vocabulary import Flags, Floats, Ids, Verdict
 
 
 @dataclass(frozen=True)
-class Training:
+class ClassifierFit:
     """What came of fitting the classifier on the sample."""
 
     feature_sets: list[str]  # one SVM each; the first gives a token's `score`
@@ -51,7 +51,7 @@ class Results:
         checkup = self.manifest.checkup
         self.diagnoses: dict[int, Diagnosis] = checkup.diagnoses if checkup else {}
         self.scores: dict[str, Floats] = {}  # by feature set; NaN where there is none
-        self.training: Training | None = None
+        self.training: ClassifierFit | None = None
         self.progress = Progress()
         self.state: State = "interrupted"
         self.labelled: set[int] = set()  # blocks
@@ -111,10 +111,10 @@ class Results:
                 scores[stored["ids"]] = stored[name]
             self.scored.add(block)
 
-    def _read_training(self) -> Training | None:
+    def _read_training(self) -> ClassifierFit | None:
         if not (stored := self.run.read("classifier", "about", "ids", "plane", "explained")):
             return None
-        training = Training(**unpack(stored.pop("about")) | stored)
+        training = ClassifierFit(**unpack(stored.pop("about")) | stored)
         self.scores = {
             name: np.full(len(self.vocabulary), np.nan, dtype=np.float32)
             for name in training.feature_sets

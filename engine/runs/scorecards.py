@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator
 
-from engine.settings import FixSettings
+from glitchprober.engine.settings import FixSettings
 
 TeacherKind = Literal["spelling", "text", "end-of-text", "reference", "itself"]
 

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from engine.runs.folder import Run
+from glitchprober.engine.runs.folder import Run
 
 Row = dict[str, str | float | int | None]
 

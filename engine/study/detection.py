@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from engine.detect.hunter import hunt
-from engine.detect.strategies import random_half
-from engine.model.loading import LanguageModel
-from engine.runs.metrics import Confusion
-from engine.runs.results import Results
-from engine.runs.studies import Row
-from engine.steps import Steps
-from engine.study.ablations import figures
-from engine.vocabulary import Flags, Ids
+from glitchprober.engine.detect.baselines.hunter import hunt
+from glitchprober.engine.detect.strategies import random_half
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.runs.metrics import Confusion
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.runs.studies import Row
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.study.ablations import figures
+from glitchprober.engine.records.vocabulary import Flags, Ids
 
 RANDOM_DRAWS = 100
 

@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, JsonValue
 
-from engine import jobs
-from engine.detect.control import ControlCheck
-from engine.detect.launch import make_decoder
-from engine.errors import InputError
-from engine.fix_request import FixRequest
-from engine.model import hardware
-from engine.model.loading import LanguageModel
-from engine.model.prompts import compile_probe
-from engine.repair.fixing import METHODS
-from engine.repair.patch import Patch
-from engine.repair.workshop import Workshop
-from engine.residence import model_of
-from engine.runs.fixes import Fix
-from engine.runs.metrics import Confusion
-from engine.runs.results import Results
-from engine.runs.studies import Evaluation, Row
-from engine.settings import (
+from glitchprober.engine.commands.fix import fix
+from glitchprober.engine.commands.scan import scan
+from glitchprober.engine.probes.control import ControlCheck
+from glitchprober.engine.detect.launch import make_decoder
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.commands.fix_request import FixRequest
+from glitchprober.engine.model import hardware
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.probes.prompts import compile_probe
+from glitchprober.engine.repair.fixing import METHODS
+from glitchprober.engine.repair.patch import Patch
+from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.runs.fixes import Fix
+from glitchprober.engine.runs.metrics import Confusion
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.runs.studies import Evaluation, Row
+from glitchprober.engine.settings import (
     EXECUTION_SETTINGS,
     EvaluationSettings,
     FixSettings,
@@ -33,11 +33,11 @@ from engine.settings import (
     Settings,
     StrategyName,
 )
-from engine.steps import Steps
-from engine.study import ablations, detection
-from engine.study.projections import Projections
-from engine.worker import Job
-from profiles.probe import TASK_PROBES, load_probe
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.study import ablations, detection
+from glitchprober.engine.study.projections import Projections
+from glitchprober.engine.jobs.job import Job
+from glitchprober.profiles.probe import TASK_PROBES, load_probe
 
 # Those that hold least come first, since a process keeps memory that it has once had.
 STRATEGIES: tuple[StrategyName, ...] = (
@@ -67,7 +67,7 @@ class Evaluator:
     def steps(self) -> Steps[None]:
         wants, runs = self._settings.wants, {}
         if wants(8):  # a mistyped task is refused before the hours of work
-            from engine.study.tasks import task_manager
+            from glitchprober.engine.study.tasks import task_manager
 
             with task_manager(self._settings):
                 yield
@@ -197,7 +197,7 @@ class Evaluator:
         self._tables["repair"] = rows
 
     def _skills(self) -> Steps[None]:
-        from engine.study import tasks
+        from glitchprober.engine.study import tasks
 
         fixes: dict[str, Fix | None] = {}
         fixes["embedding"] = yield from self._fixed(method="embedding")
@@ -228,7 +228,7 @@ class Evaluator:
         plan, repairs = fix.read_plan(), fix.read_repairs("settled")
         assert plan and repairs is not None
         method = METHODS[plan.settings.method](
-            Workshop(model, self._truth, [], self._job), fix, plan
+            RepairSetup(model, self._truth, [], self._job), fix, plan
         )
         return method.patch([repair for repair in repairs if not repair.reason])
 
@@ -236,7 +236,7 @@ class Evaluator:
         self._job.start_over()
         self._job.note(f"Scan: {', '.join(changes.values())}")
         settings = self._scan.model_copy(update=changes)
-        return Results((yield from jobs.scan(self._name, settings, False, self._job)))
+        return Results((yield from scan(self._name, settings, False, self._job)))
 
     def _fixed(self, **changes: Any) -> Steps[Fix | None]:
         """None, with a note, where the method does not suit the model or the run."""
@@ -246,7 +246,7 @@ class Evaluator:
         execution = self._scan.model_dump(include=EXECUTION_SETTINGS)
         try:
             return (
-                yield from jobs.fix(self._truth.run, FixRequest(settings), execution, self._job)
+                yield from fix(self._truth.run, FixRequest(settings), execution, self._job)
             )
         except InputError as error:
             self._job.note(f"Left out {settings.method}: {error}")
@@ -256,7 +256,7 @@ class Evaluator:
         if self._job.run is not self._truth.run:
             self._job.start_over()
             self._job.require(self._truth.run)
-        return (yield from model_of(self._truth.run, self._scan, self._job))
+        return (yield from self._job.models.load_for_run(self._truth.run, self._scan, self._job))
 
     def _noted(self, key: str, compute: Callable[[], Steps[Any]]) -> Steps[Any]:
         run = self._truth.run

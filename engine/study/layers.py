@@ -6,24 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.detect.features import HOOK_NAMES, FeatureReader, available_features
-from engine.detect.pca import Pca
-from engine.errors import InputError
-from engine.model.hook_points import HookPoints
-from engine.residence import model_of
-from engine.runs.results import Results
-from engine.runs.studies import Histogram, Plane, Study
-from engine.settings import Settings
-from engine.steps import Steps
-from engine.vocabulary import Verdict
-from engine.worker import Job
-from profiles.model import MATCHED_FIELDS, layers_at_relative_depth
+from glitchprober.engine.detect.features import HOOK_NAMES, FeatureReader, available_features
+from glitchprober.engine.detect.pca import Pca
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.runs.studies import Histogram, Plane, Study
+from glitchprober.engine.settings import Settings
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.engine.jobs.job import Job
+from glitchprober.profiles.model import MATCHED_FIELDS, layers_at_relative_depth
 
 BINS = 20
 
 
 def study(results: Results, count: int, execution: Settings, job: Job) -> Steps[Study]:
-    model = yield from model_of(results.run, execution, job)
+    model = yield from job.models.load_for_run(results.run, execution, job)
     manifest, depth = results.manifest, model.config.num_hidden_layers
     rng = np.random.default_rng(manifest.settings.seed)
     groups = (results.failed, results.verdicts == Verdict.normal)

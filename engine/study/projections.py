@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.detect.classifier import obstacle_to_fitting
-from engine.detect.features import HOOK_NAMES, FeatureReader, available_features
-from engine.detect.pca import Pca
-from engine.detect.strategies import block_size, draw_sample
-from engine.detect.svm import Svm
-from engine.model import hardware
-from engine.model.hook_points import HookPoints
-from engine.model.loading import LanguageModel
-from engine.runs.folder import Arrays
-from engine.runs.results import Results
-from engine.steps import Steps, in_background, result_of
-from engine.vocabulary import Ids
-from engine.worker import Job
+from glitchprober.engine.detect.classifier import obstacle_to_fitting
+from glitchprober.engine.detect.features import HOOK_NAMES, FeatureReader, available_features
+from glitchprober.engine.detect.pca import Pca
+from glitchprober.engine.detect.strategies import block_size, draw_sample
+from glitchprober.engine.detect.svm import Svm
+from glitchprober.engine.model import hardware
+from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.runs.folder import Arrays
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.steps import Steps, in_background, result_of
+from glitchprober.engine.records.vocabulary import Ids
+from glitchprober.engine.jobs.job import Job
 
 MOST_COMPONENTS = 250
 NO_PCA = "no-pca"

@@ -15,10 +15,10 @@ import torch
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
-from engine.errors import InputError, first_line
-from engine.repair.patch import Patch
-from engine.settings import EvaluationSettings
-from profiles.reading import typed_path
+from glitchprober.engine.errors import InputError, first_line
+from glitchprober.engine.repair.patch import Patch
+from glitchprober.engine.settings import EvaluationSettings
+from glitchprober.profiles.reading import typed_path
 
 BATCH = 8
 # The harness has HumanEval with one greedy answer or 64 sampled ones. The paper has pass@5.

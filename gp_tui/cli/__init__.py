@@ -1,5 +1,6 @@
 """The command line. Each command parses, calls the engine, and prints."""
 
+import logging
 import os
 import sys
 from contextlib import suppress
@@ -7,8 +8,8 @@ from importlib.metadata import version
 
 import typer
 
-from engine.errors import InputError
-from gp_tui.cli import (
+from glitchprober.engine.errors import InputError
+from glitchprober.gp_tui.cli import (
     check,
     compare,
     delete,
@@ -23,9 +24,9 @@ from gp_tui.cli import (
     study,
     try_token,
 )
-from gp_tui.cli.options import Command
-from gp_tui.cli.output import ExitCode, complain
-from profiles.reading import ProfileError
+from glitchprober.gp_tui.cli.options import Command
+from glitchprober.gp_tui.cli.output import ExitCode, complain
+from glitchprober.profiles.reading import ProfileError
 
 COMMANDS: dict[str, Command] = {
     "open": open_app.open_app,
@@ -56,6 +57,9 @@ for name, command in COMMANDS.items():
 
 
 def main() -> None:
+    # The libraries' warnings and progress bars would be written over ours.
+    logging.disable(logging.WARNING)
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     try:
         execute(sys.argv[1:])
     except SystemExit as ending:

@@ -4,13 +4,14 @@ from typing import Annotated
 import orjson
 import typer
 
-from engine.runs import catalog
-from engine.runs.export import terminal_safe_json
-from engine.runs.results import Results
-from engine.settings import Format
-from gp_tui import findings, phrases
-from gp_tui.cli.options import Json, RunArgument, Tokens
-from gp_tui.cli.output import ExitCode, complain, say
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.export import terminal_safe_json
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import Format
+from glitchprober.gp_tui.text.data import check_totals, hit_line
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.cli.options import Json, RunArgument, Tokens
+from glitchprober.gp_tui.cli.output import ExitCode, complain, say
 
 
 def check(
@@ -33,7 +34,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Find a run's glitch tokens in text and data sets. Exits with 1 if there are any."""
-    from engine.check.finding import Check
+    from glitchprober.engine.data.search import Check
 
     results = Results(catalog.find_run(run))
     search, out = Check(results, tokens, allow_partial), sys.stdout.buffer
@@ -45,13 +46,13 @@ def check(
             out.write(separator + terminal_safe_json(orjson.dumps(hits))[1:-1])
             separator = b","
         else:
-            typer.echo("\n".join(map(findings.hit_line, hits)))
+            typer.echo("\n".join(map(hit_line, hits)))
     if as_json:
         counts = {str(token): count for token, count in search.counts.most_common()}
         rest = {"counts": counts, "files": search.files, "problems": search.problems}
         out.write(b"]," + terminal_safe_json(orjson.dumps(rest))[1:] + b"\n")
     elif search.counts or not search.problems:
-        typer.echo("\n".join(findings.check_totals(search, results.vocabulary.texts, tokens)))
+        typer.echo("\n".join(check_totals(search, results.vocabulary.texts, tokens)))
     out.flush()
     if caveat := phrases.caveat(results.manifest):
         say(caveat.strip())

@@ -2,12 +2,12 @@ from typing import Annotated
 
 import typer
 
-from engine.runs import catalog
-from engine.runs.comparison import Comparison
-from engine.runs.results import Results
-from gp_tui.cli.options import Json, Tokens
-from gp_tui.cli.output import ExitCode, print_json
-from gp_tui.findings import comparison_json, comparison_lines
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.comparison import Comparison
+from glitchprober.engine.runs.results import Results
+from glitchprober.gp_tui.cli.options import Json, Tokens
+from glitchprober.gp_tui.cli.output import ExitCode, print_json
+from glitchprober.gp_tui.text.data import comparison_json, comparison_lines
 
 
 def compare(

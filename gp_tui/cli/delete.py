@@ -1,6 +1,6 @@
-from engine.runs import catalog
-from gp_tui.cli.options import RunArgument
-from gp_tui.cli.output import say
+from glitchprober.engine.runs import catalog
+from glitchprober.gp_tui.cli.options import RunArgument
+from glitchprober.gp_tui.cli.output import say
 
 
 def delete(run: RunArgument) -> None:

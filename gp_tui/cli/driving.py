@@ -9,22 +9,24 @@ from pathlib import Path
 
 import typer
 
-from engine.crew import torchrun_rank
-from engine.progress import Progress
-from engine.runs.fixes import Fix
-from engine.runs.folder import Run
-from engine.runs.results import Results
-from engine.steps import Steps
-from engine.worker import Engine, Job
-from gp_tui import phrases, signals
-from gp_tui.cli.output import ExitCode, complain, print_json, say
-from gp_tui.scorecard import scorecard_lines
-from gp_tui.summary import finding_lines, summary_json, summary_lines
+from glitchprober.engine.distributed import torchrun_rank
+from glitchprober.engine.jobs.progress import Progress
+from glitchprober.engine.runs.fixes import Fix
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.jobs.job import Job, Work
+from glitchprober.engine.jobs.scheduler import Scheduler
+from glitchprober.gp_tui import signals
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.cli.output import ExitCode, complain, print_json, say
+from glitchprober.gp_tui.text.scorecard import scorecard_lines
+from glitchprober.gp_tui.text.summary import finding_lines, summary_json, summary_lines
 
 DRAW_SECONDS = 0.25
 
 
-def drive(steps: Callable[[Job], Steps[object]], as_json: bool) -> None:
+def drive(steps: Work, as_json: bool) -> None:
     started = time.monotonic()
     progress = watch(steps)
     if not progress.bad_input and progress.run and (run := Run(Path(progress.run))).exists():
@@ -49,7 +51,7 @@ def drive(steps: Callable[[Job], Steps[object]], as_json: bool) -> None:
     raise typer.Exit(exit_code(progress))
 
 
-def complete(steps: Callable[[Job], Steps[object]]) -> Progress:
+def complete(steps: Work) -> Progress:
     """Exits unless the job finishes."""
     if code := exit_code(progress := watch(steps)):
         raise typer.Exit(code)
@@ -73,30 +75,30 @@ def _next_step(results: Results, is_fixed: bool) -> str:
     return f"Next: `glitchprober {name}` to browse, `glitchprober fix {name}` to repair."
 
 
-def watch(steps: Callable[[Job], Steps[object]]) -> Progress:
+def watch(steps: Work) -> Progress:
     """Runs a job with its progress on standard error, and its error if it ends in one."""
-    from gp_tui.cli.meters import BarMeter, LogMeter
+    from glitchprober.gp_tui.cli.meters import BarMeter, LogMeter
 
     if (rank := torchrun_rank()) is not None:
-        from engine.jobs import under_torchrun
+        from glitchprober.engine.commands.scan import under_torchrun
 
         steps = partial(under_torchrun, steps, rank)
-    worker, deadline = Engine().submit(steps), float("inf")
+    job, deadline = Scheduler().submit(steps), float("inf")
 
     def stop() -> None:
         nonlocal deadline
-        worker.stop()
+        job.stop()
         deadline = min(deadline, time.monotonic() + signals.STOP_SECONDS)
 
     meter = BarMeter() if sys.stderr.isatty() and not rank else LogMeter()
     with signals.handling(stop, on_hang_up=lambda: None), closing(meter):
         has_ended = False
         while not has_ended and time.monotonic() < deadline:
-            has_ended = worker.wait(DRAW_SECONDS)
+            has_ended = job.wait(DRAW_SECONDS)
             with suppress(OSError):  # a lost terminal or log must not end the job
-                meter.show(Progress() if rank else worker.snapshot)
+                meter.show(Progress() if rank else job.snapshot)
     if rank:  # only rank 0 prints
-        raise typer.Exit(exit_code(worker.snapshot))
-    if worker.snapshot.error:
-        complain(worker.snapshot.error)
-    return worker.snapshot
+        raise typer.Exit(exit_code(job.snapshot))
+    if job.snapshot.error:
+        complain(job.snapshot.error)
+    return job.snapshot

@@ -3,14 +3,14 @@ from pathlib import Path
 
 import typer
 
-from engine.runs.folder import Run
-from engine.runs.studies import read_evaluation
-from engine.settings import EvaluationSettings, Settings, from_typed, make_settings
-from gp_tui import phrases
-from gp_tui.cli.driving import complete
-from gp_tui.cli.options import FigureFolder, Json, ModelArgument, with_settings
-from gp_tui.cli.output import print_json, say
-from gp_tui.tables import evaluation_lines
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.studies import read_evaluation
+from glitchprober.engine.settings import EvaluationSettings, Settings, from_typed, make_settings
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.cli.driving import complete
+from glitchprober.gp_tui.cli.options import FigureFolder, Json, ModelArgument, with_settings
+from glitchprober.gp_tui.cli.output import print_json, say
+from glitchprober.gp_tui.text.tables import evaluation_lines
 
 
 @with_settings(Settings, Settings.model_fields.keys() - {"strategy"}, into="scan")
@@ -23,11 +23,11 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Compute the paper's tables for a model. The same command again resumes."""
-    from engine.study import jobs
+    from glitchprober.engine.study import commands
 
     settings = from_typed(EvaluationSettings, typed)
     run = Run(
-        Path(complete(partial(jobs.evaluate, model, make_settings(scan), settings)).run or "")
+        Path(complete(partial(commands.evaluate, model, make_settings(scan), settings)).run or "")
     )
     result = read_evaluation(run)
     assert result
@@ -37,7 +37,7 @@ def evaluate(
     else:
         title, *rest = evaluation_lines(result)
         typer.echo("\n".join([title + phrases.caveat(run.manifest), *rest]))
-    from gp_tui import figures  # matplotlib takes a while to import
+    from glitchprober.gp_tui import figures  # matplotlib takes a while to import
 
     for path in figures.save(figures.of_evaluation(result), folder or run.figures):
         say(f"Saved {path}")

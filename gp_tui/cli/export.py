@@ -4,11 +4,12 @@ from typing import Annotated
 
 import typer
 
-from engine.runs import catalog
-from engine.runs.results import Results
-from gp_tui import phrases, report
-from gp_tui.cli.options import RunArgument
-from gp_tui.cli.output import say
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.results import Results
+from glitchprober.gp_tui import report
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.cli.options import RunArgument
+from glitchprober.gp_tui.cli.output import say
 
 
 def export(

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from engine.runs import catalog
-from engine.settings import EXECUTION_SETTINGS, FixSettings, Settings, from_typed
-from gp_tui.cli.driving import drive
-from gp_tui.cli.options import Json, RunArgument, with_settings
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.settings import EXECUTION_SETTINGS, FixSettings, Settings, from_typed
+from glitchprober.gp_tui.cli.driving import drive
+from glitchprober.gp_tui.cli.options import Json, RunArgument, with_settings
 
 
 @with_settings(Settings, EXECUTION_SETTINGS, into="execution")
@@ -35,9 +35,9 @@ def fix(
     as_json: Json = False,
 ) -> None:
     """Repair a run's broken tokens and print the scorecard. The same command again resumes."""
-    from engine import jobs
-    from engine.fix_request import FixRequest
+    from glitchprober.engine.commands import fix as command
+    from glitchprober.engine.commands.fix_request import FixRequest
 
     settings = from_typed(FixSettings, typed)
     request = FixRequest(settings, keep or [], save, reference, meanings or [], fresh)
-    drive(partial(jobs.fix, catalog.find_run(run), request, execution), as_json)
+    drive(partial(command.fix, catalog.find_run(run), request, execution), as_json)

@@ -6,10 +6,10 @@ from rich import progress as bars
 from rich.console import Console
 from rich.text import Text
 
-from engine.escapes import printable
-from engine.progress import Progress, Stage
-from gp_tui import phrases
-from gp_tui.cli.output import say
+from glitchprober.engine.escapes import printable
+from glitchprober.engine.jobs.progress import Progress, Stage
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.cli.output import say
 
 LOG_SECONDS = 10
 

@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from engine.crew import torchrun_rank
-from engine.errors import InputError
-from engine.settings import Settings, make_settings
-from gp_tui.cli.driving import drive
-from gp_tui.cli.options import Fresh, Json, with_settings
+from glitchprober.engine.distributed import torchrun_rank
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.settings import Settings, make_settings
+from glitchprober.gp_tui.cli.driving import drive
+from glitchprober.gp_tui.cli.options import Fresh, Json, with_settings
 
 
 @with_settings(Settings)
@@ -21,14 +21,14 @@ def open_app(
     as_json: Json = False,
 ) -> None:
     """Open the app (the default command). Without a terminal, this acts as `scan`."""
-    from engine import jobs
+    from glitchprober.engine.commands.resume import take_up
 
     make_settings(typed)
     if not as_json and torchrun_rank() is None and sys.stdin.isatty() and sys.stdout.isatty():
-        from gp_tui.launch import run_app
-        from gp_tui.session import Request
+        from glitchprober.gp_tui.launch import run_app
+        from glitchprober.gp_tui.session import Request
 
         raise typer.Exit(run_app(Request(target or "", typed, fresh)))
     if target is None:
         raise InputError("The app needs a terminal. Without one, use: glitchprober scan MODEL")
-    drive(partial(jobs.take_up, target, typed, fresh), as_json)
+    drive(partial(take_up, target, typed, fresh), as_json)

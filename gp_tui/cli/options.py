@@ -10,7 +10,7 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from engine.settings import TokenGroup, option_name
+from glitchprober.engine.settings import TokenGroup, option_name
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start a new run with the same settings.")]

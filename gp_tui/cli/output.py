@@ -6,8 +6,8 @@ from enum import IntEnum
 import orjson
 import typer
 
-from engine.escapes import printable
-from engine.runs.export import terminal_safe_json
+from glitchprober.engine.escapes import printable
+from glitchprober.engine.runs.export import terminal_safe_json
 
 
 class ExitCode(IntEnum):

@@ -3,12 +3,12 @@ from typing import Annotated
 
 import typer
 
-from engine.errors import InputError
-from engine.runs import catalog
-from engine.runs.folder import Run
-from engine.settings import EXECUTION_SETTINGS, Settings
-from gp_tui.cli.driving import drive
-from gp_tui.cli.options import Json, with_settings
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings
+from glitchprober.gp_tui.cli.driving import drive
+from glitchprober.gp_tui.cli.options import Json, with_settings
 
 
 @with_settings(Settings, EXECUTION_SETTINGS)
@@ -20,9 +20,9 @@ def resume(
     as_json: Json = False,
 ) -> None:
     """Continue a run's scan or fix from its last checkpoint."""
-    from engine import jobs
+    from glitchprober.engine.commands import resume as command
 
-    drive(partial(jobs.resume, catalog.find_run(run) if run else _latest(), typed), as_json)
+    drive(partial(command.resume, catalog.find_run(run) if run else _latest(), typed), as_json)
 
 
 def _latest() -> Run:

@@ -1,10 +1,10 @@
 import typer
 
-from engine.escapes import printable
-from engine.runs import catalog
-from gp_tui import phrases
-from gp_tui.cli.options import Json
-from gp_tui.cli.output import print_json, say
+from glitchprober.engine.escapes import printable
+from glitchprober.engine.runs import catalog
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.cli.options import Json
+from glitchprober.gp_tui.cli.output import print_json, say
 
 
 def runs(as_json: Json = False) -> None:

@@ -1,8 +1,8 @@
 from functools import partial
 
-from engine.settings import Settings, make_settings
-from gp_tui.cli.driving import drive
-from gp_tui.cli.options import Fresh, Json, ModelArgument, with_settings
+from glitchprober.engine.settings import Settings, make_settings
+from glitchprober.gp_tui.cli.driving import drive
+from glitchprober.gp_tui.cli.options import Fresh, Json, ModelArgument, with_settings
 
 
 @with_settings(Settings)
@@ -13,6 +13,6 @@ def scan(
     as_json: Json = False,
 ) -> None:
     """Scan a model's vocabulary. The same command again resumes or follows that scan."""
-    from engine import jobs
+    from glitchprober.engine.commands import scan as command
 
-    drive(partial(jobs.scan, model, make_settings(typed), fresh), as_json)
+    drive(partial(command.scan, model, make_settings(typed), fresh), as_json)

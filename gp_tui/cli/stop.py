@@ -2,9 +2,9 @@ import time
 
 import typer
 
-from engine.runs import catalog
-from gp_tui.cli.options import RunArgument
-from gp_tui.cli.output import ExitCode, complain, say
+from glitchprober.engine.runs import catalog
+from glitchprober.gp_tui.cli.options import RunArgument
+from glitchprober.gp_tui.cli.output import ExitCode, complain, say
 
 PATIENCE_SECONDS = 60
 

@@ -4,14 +4,15 @@ from typing import Annotated
 
 import typer
 
-from engine.runs import catalog
-from engine.runs.studies import read_study
-from engine.settings import EXECUTION_SETTINGS, Settings, StudySettings, from_typed
-from gp_tui import phrases, plots
-from gp_tui.cli.driving import complete
-from gp_tui.cli.options import FigureFolder, Json, RunArgument, with_settings
-from gp_tui.cli.output import print_json, say
-from profiles.model import save_profile
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.studies import read_study
+from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings, StudySettings, from_typed
+from glitchprober.gp_tui import plots
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.cli.driving import complete
+from glitchprober.gp_tui.cli.options import FigureFolder, Json, RunArgument, with_settings
+from glitchprober.gp_tui.cli.output import print_json, say
+from glitchprober.profiles.model import save_profile
 
 
 @with_settings(Settings, EXECUTION_SETTINGS - {"gpus"}, into="execution")
@@ -27,10 +28,10 @@ def study(
     as_json: Json = False,
 ) -> None:
     """Show how failed and normal tokens differ in each layer, and suggest key layers."""
-    from engine.study import jobs
+    from glitchprober.engine.study import commands
 
     found = catalog.find_run(run)
-    complete(partial(jobs.study, found, from_typed(StudySettings, typed), execution))
+    complete(partial(commands.study, found, from_typed(StudySettings, typed), execution))
     result = read_study(found)
     assert result
     if as_json:
@@ -41,7 +42,7 @@ def study(
         ).items():
             typer.echo("\n".join([title, *map(str.rstrip, lines), ""]))
         typer.echo("\n".join(plots.study_findings(result)) + phrases.caveat(found.manifest))
-    from gp_tui import figures  # matplotlib takes a while to import
+    from glitchprober.gp_tui import figures  # matplotlib takes a while to import
 
     for path in figures.save(figures.of_study(result), folder or found.figures):
         say(f"Saved {path}")

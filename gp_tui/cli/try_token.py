@@ -5,16 +5,16 @@ from typing import Annotated
 import typer
 from rich.cells import chop_cells, set_cell_size
 
-from engine.errors import InputError
-from engine.escapes import printable, quoted
-from engine.runs import catalog
-from engine.runs.results import Results
-from engine.settings import EXECUTION_SETTINGS, MethodName, Settings
-from engine.trial import Question, Side, Trial
-from gp_tui.cli.driving import exit_code, watch
-from gp_tui.cli.options import Json, RunArgument, with_settings
-from gp_tui.cli.output import print_json
-from gp_tui.trial import trial_lines
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.escapes import printable, quoted
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import EXECUTION_SETTINGS, MethodName, Settings
+from glitchprober.engine.records.console import Question, Side, Answer
+from glitchprober.gp_tui.cli.driving import complete
+from glitchprober.gp_tui.cli.options import Json, RunArgument, with_settings
+from glitchprober.gp_tui.cli.output import print_json
+from glitchprober.gp_tui.text.console import answer_lines
 
 COLUMN = 38
 
@@ -38,7 +38,7 @@ def try_token(
     as_json: Json = False,
 ) -> None:
     """Show the original and the fixed reply side by side, repairing on the spot if need be."""
-    from engine import jobs
+    from glitchprober.engine.commands.ask import ask
 
     if (text is None) == (token is None):
         raise InputError("Give either a text or --id.")
@@ -46,28 +46,28 @@ def try_token(
         raise InputError("The text is not valid UTF-8.")
     results = Results(catalog.find_run(run))
     question = Question(text=text, id=token, method=method, probe=probe, prompt=prompt, chat=chat)
-    progress = watch(partial(jobs.ask, results, question, typed))
-    if progress.state != "finished" or not (trial := progress.trial):
-        raise typer.Exit(exit_code(progress))
+    answers: list[Answer] = []
+    complete(partial(ask, results, question, typed, answers))
+    answer = answers[-1]
     if as_json:
         print_json(
-            {"id": trial.ids[0] if len(trial.ids) == 1 else None} | trial.model_dump(mode="json")
+            {"id": answer.ids[0] if len(answer.ids) == 1 else None} | answer.model_dump(mode="json")
         )
     else:
-        typer.echo("\n".join([*trial_lines(trial, results), "", *_columns(trial, method)]))
+        typer.echo("\n".join([*answer_lines(answer, results), "", *_columns(answer, method)]))
 
 
-def _columns(trial: Trial, method: str) -> list[str]:
+def _columns(answer: Answer, method: str) -> list[str]:
     def column(title: str, side: Side) -> list[str]:
         heading = printable(f"{title}: {'pass' if side.passed else 'FAIL'}")
         return [heading, *chop_cells(quoted(side.reply), COLUMN)]
 
     sides = (
-        column(f"original, {trial.probe}", trial.original),
-        column(f"fixed, {method}", trial.fixed),
+        column(f"original, {answer.probe}", answer.original),
+        column(f"fixed, {method}", answer.fixed),
     )
     lines = _side_by_side(*sides)
-    for sentence in trial.sentences:
+    for sentence in answer.sentences:
         replies = (chop_cells(quoted(text), COLUMN) for text in (sentence.original, sentence.fixed))
         lines += ["", f"{quoted(sentence.text)} goes on:", *_side_by_side(*replies)]
     return lines

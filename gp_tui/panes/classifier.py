@@ -5,12 +5,12 @@ from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.widgets import Sparkline
 
-from engine.runs.metrics import Confusion
-from engine.runs.results import Results, Training
-from gp_tui import phrases
-from gp_tui.panes.pane import Pane
-from gp_tui.widgets.lines import MUTED, Lines, styled
-from gp_tui.widgets.scatter import Scatter
+from glitchprober.engine.runs.metrics import Confusion
+from glitchprober.engine.runs.results import Results, ClassifierFit
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
+from glitchprober.gp_tui.widgets.scatter import Scatter
 
 EXPLANATION = (
     "An SVM learns from the sample which activations go with a failure. Recall is the share of "
@@ -60,7 +60,7 @@ class ClassifierPane(Pane):
                 ]
             )
 
-    def _show_pca(self, results: Results, training: Training) -> None:
+    def _show_pca(self, results: Results, training: ClassifierFit) -> None:
         total = f"{training.explained.sum():.1%} in {len(training.explained)} components"
         self.query_one("#explained", Lines).set(
             [total, f"{training.explained[0]:.1%} in the first"]

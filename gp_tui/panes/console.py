@@ -9,18 +9,20 @@ from textual.containers import HorizontalGroup
 from textual.content import Content
 from textual.widgets import Input, Select
 
-from engine.escapes import unescaped
-from engine.settings import MethodName
-from engine.worker import Worker
-from gp_tui.dialogs import error_dialog
-from gp_tui.panes.pane import Pane
-from gp_tui.session import Session
-from gp_tui.trial import trial_lines
-from gp_tui.widgets.lines import MUTED, Lines, styled
-from gp_tui.widgets.side_by_side import SideBySide
-from gp_tui.widgets.stage_bar import stage_bar
-from gp_tui.widgets.token_input import TokenInput, read_entry
-from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES
+from glitchprober.engine.escapes import unescaped
+from glitchprober.engine.settings import MethodName
+from glitchprober.engine.records.console import Answer
+from glitchprober.engine.jobs.job import Job, Work
+from glitchprober.engine.jobs.scheduler import Scheduler
+from glitchprober.gp_tui.dialogs import error_dialog
+from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.session import Session
+from glitchprober.gp_tui.text.console import answer_lines
+from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
+from glitchprober.gp_tui.widgets.side_by_side import SideBySide
+from glitchprober.gp_tui.widgets.stage_bar import stage_bar
+from glitchprober.gp_tui.widgets.token_input import TokenInput, read_entry
+from glitchprober.profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES
 
 STREAM_SECONDS = 0.1
 SCANS_PROBE, OWN_PROMPT, OWN_CHAT = "the scan's probe", "own prompt", "own chat prompt"
@@ -39,7 +41,8 @@ class ConsolePane(Pane):
     def __init__(self, id: str, session: Session) -> None:
         super().__init__(id)
         self._session = session
-        self._worker: Worker | None = None
+        self._job: Job | None = None
+        self._answers: list[Answer] = []  # that job's, as it has grown
 
     def compose(self) -> ComposeResult:
         probes = (SCANS_PROBE, OWN_PROMPT, OWN_CHAT, *MAIN_PROBES, *CONFIRMATION_PROBES)
@@ -66,7 +69,7 @@ class ConsolePane(Pane):
     def show_results(self) -> None:
         entry = self.query_one(TokenInput)
         if entry.results is not self.view.results:
-            entry.results, self._worker = self.view.results, None
+            entry.results, self._job = self.view.results, None
         self._draw()
 
     @on(Select.Changed, "#probe")
@@ -91,16 +94,18 @@ class ConsolePane(Pane):
                 "chat": probe == OWN_CHAT,
             }
         )
-        self._worker = self._session.ask(self.view.results, question)
+        self._answers = []
+        self._job = self._session.ask(self.view.results, question, self._answers)
         self._timer.resume()
         self._draw()
 
     def _draw(self) -> None:
         about, results = self.query_one("#about", Lines), self.view.results
-        progress = self._worker.snapshot if self._worker else None
+        progress = self._job.snapshot if self._job else None
+        answer = self._answers[-1] if progress and self._answers else None
         lines: list[Content | str] = []
-        if progress and results and progress.trial:
-            lines += trial_lines(progress.trial, results)
+        if results and answer:
+            lines += answer_lines(answer, results)
         if progress and progress.state == "running":
             done, total = progress.stages.get(progress.stage, (0, 0))
             if not 0 < total <= done:
@@ -108,10 +113,10 @@ class ConsolePane(Pane):
         else:
             self._timer.pause()
         if progress and progress.error:
-            self._worker = None
+            self._job = None
             self.app.push_screen(error_dialog(progress.error))
         hints = (
             EMPTY if results else ("Open a run or start a scan in pane 1, then try tokens here.",)
         )
         about.set(lines or [styled(hint, MUTED) for hint in hints])
-        self.query_one(SideBySide).show(progress.trial if progress else None)
+        self.query_one(SideBySide).show(answer)

@@ -13,17 +13,18 @@ from textual.containers import HorizontalGroup, VerticalScroll
 from textual.widgets import Input, Label, Select
 from textual.worker import Worker, get_current_worker
 
-from engine.errors import InputError
-from engine.escapes import printable
-from engine.runs import catalog
-from engine.runs.comparison import Comparison
-from engine.runs.results import Results
-from engine.settings import TokenGroup
-from gp_tui import findings, report
-from gp_tui.dialogs import NO_RUN, Dialog, error_dialog
-from gp_tui.panes.pane import Pane
-from gp_tui.widgets.lines import MUTED, Lines, styled
-from profiles.reading import typed_path
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.escapes import printable
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.comparison import Comparison
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import TokenGroup
+from glitchprober.gp_tui import report
+from glitchprober.gp_tui.text import data as wording
+from glitchprober.gp_tui.dialogs import NO_RUN, Dialog, error_dialog
+from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
+from glitchprober.profiles.reading import typed_path
 
 HITS_SHOWN = 200
 FIELDS = {
@@ -90,11 +91,11 @@ class DataPane(Pane):
 
 
 def _check(results: Results, name: str, group: TokenGroup, worker: Worker[None]) -> list[str]:
-    from engine.check.finding import Check
+    from glitchprober.engine.data.search import Check
 
     check, lines = Check(results, group, allow_partial=True), list[str]()
     for hits in check.hits([name], [], None):
-        lines += map(findings.hit_line, hits[: HITS_SHOWN - len(lines)])
+        lines += map(wording.hit_line, hits[: HITS_SHOWN - len(lines)])
         if worker.is_cancelled:
             return []
     if check.problems and not check.files:
@@ -104,10 +105,10 @@ def _check(results: Results, name: str, group: TokenGroup, worker: Worker[None])
     warnings = [printable(f"Not read: {problem}") for problem in check.problems[:HITS_SHOWN]]
     if unchecked := results.counts["unchecked"]:
         warnings.append(f"The run leaves {unchecked:,} tokens unchecked, so some may be missed.")
-    totals = findings.check_totals(check, results.vocabulary.texts, group)
+    totals = wording.check_totals(check, results.vocabulary.texts, group)
     return [*warnings, *totals[:HITS_SHOWN], "", *lines]
 
 
 def _compare(results: Results, earlier: str, group: TokenGroup) -> list[str]:
     comparison = Comparison(Results(catalog.find_run(earlier)), Results(results.run))
-    return findings.comparison_lines(comparison, group)
+    return wording.comparison_lines(comparison, group)

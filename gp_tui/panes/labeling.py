@@ -3,15 +3,15 @@
 from textual.app import ComposeResult
 from textual.content import Content
 
-from engine.progress import Stage
-from engine.runs.results import Results
-from engine.vocabulary import Verdict
-from gp_tui import phrases
-from gp_tui.panes.pane import Pane
-from gp_tui.summary import headlines
-from gp_tui.widgets.evidence import exchange
-from gp_tui.widgets.lines import MUTED, VERDICT_STYLES, Lines, bar, styled
-from gp_tui.widgets.stage_bar import stage_bar
+from glitchprober.engine.jobs.progress import Stage
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.text.summary import headlines
+from glitchprober.gp_tui.widgets.evidence import exchange
+from glitchprober.gp_tui.widgets.lines import MUTED, VERDICT_STYLES, Lines, bar, styled
+from glitchprober.gp_tui.widgets.stage_bar import stage_bar
 
 EMPTY = (
     "A scan first tests the tokens whose embeddings look worst, then labels a random sample to "

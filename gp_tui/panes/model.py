@@ -11,16 +11,16 @@ from textual.message import Message
 from textual.widgets import Button, Input, Label, OptionList
 from textual.widgets.option_list import Option
 
-from engine.escapes import printable
-from engine.model.source import cached_models
-from engine.progress import Stage
-from engine.runs import catalog
-from engine.runs.folder import Run
-from engine.settings import Settings
-from gp_tui import phrases
-from gp_tui.panes.with_settings import PaneWithSettings
-from gp_tui.widgets.lines import BAD, GOOD, MUTED, Lines, styled
-from gp_tui.widgets.stage_bar import stage_bar
+from glitchprober.engine.escapes import printable
+from glitchprober.engine.model.source import cached_models
+from glitchprober.engine.jobs.progress import Stage
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.settings import Settings
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.panes.with_settings import PaneWithSettings
+from glitchprober.gp_tui.widgets.lines import BAD, GOOD, MUTED, Lines, styled
+from glitchprober.gp_tui.widgets.stage_bar import stage_bar
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOADING_STAGES: tuple[Stage, ...] = ("find", "download", "load", "control")

@@ -1,6 +1,6 @@
 from textual.containers import Vertical
 
-from gp_tui.view import View
+from glitchprober.gp_tui.view import View
 
 
 class Pane(Vertical):

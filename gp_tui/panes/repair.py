@@ -11,16 +11,16 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets import Button, Input, Label
 
-from engine.escapes import unescaped
-from engine.fix_request import FixRequest
-from engine.progress import Stage
-from engine.runs.fixes import finished_fixes
-from engine.settings import FixSettings, from_typed
-from gp_tui import phrases
-from gp_tui.panes.with_settings import PaneWithSettings
-from gp_tui.scorecard import scorecard_lines
-from gp_tui.widgets.lines import MUTED, Lines, styled
-from gp_tui.widgets.stage_bar import stage_bar
+from glitchprober.engine.escapes import unescaped
+from glitchprober.engine.commands.fix_request import FixRequest
+from glitchprober.engine.jobs.progress import Stage
+from glitchprober.engine.runs.fixes import finished_fixes
+from glitchprober.engine.settings import FixSettings, from_typed
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.panes.with_settings import PaneWithSettings
+from glitchprober.gp_tui.text.scorecard import scorecard_lines
+from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
+from glitchprober.gp_tui.widgets.stage_bar import stage_bar
 
 STAGES: tuple[Stage, ...] = ("load", "write", "calibrate", "train", "repair", "score", "save")
 EMPTY = (

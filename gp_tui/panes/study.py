@@ -11,16 +11,17 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets import Button
 
-from engine.errors import InputError
-from engine.escapes import printable
-from engine.runs.studies import Study, read_study
-from gp_tui import phrases, plots
-from gp_tui.dialogs import error_dialog
-from gp_tui.panes.pane import Pane
-from gp_tui.widgets.lines import MUTED, Lines, styled
-from gp_tui.widgets.scatter import marked
-from gp_tui.widgets.stage_bar import stage_bar
-from profiles.model import save_profile
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.escapes import printable
+from glitchprober.engine.runs.studies import Study, read_study
+from glitchprober.gp_tui import plots
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.dialogs import error_dialog
+from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
+from glitchprober.gp_tui.widgets.scatter import marked
+from glitchprober.gp_tui.widgets.stage_bar import stage_bar
+from glitchprober.profiles.model import save_profile
 
 EMPTY = (
     "A study reads every layer for as many failed as normal tokens, and shows where the two "
@@ -104,7 +105,7 @@ class StudyPane(Pane):
         assert study and results
 
         def save() -> None:
-            from gp_tui import figures
+            from glitchprober.gp_tui import figures
 
             figures.save(figures.of_study(study), results.run.figures)
 

@@ -11,12 +11,12 @@ from textual.containers import HorizontalGroup
 from textual.message import Message
 from textual.widgets import Input, Select
 
-from gp_tui.dialogs import Page
-from gp_tui.panes.pane import Pane
-from gp_tui.token_index import FILTERS, SORTS, TokenIndex
-from gp_tui.widgets import evidence
-from gp_tui.widgets.lines import Lines
-from gp_tui.widgets.token_table import TokenTable
+from glitchprober.gp_tui.dialogs import Page
+from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.token_index import FILTERS, SORTS, TokenIndex
+from glitchprober.gp_tui.widgets import evidence
+from glitchprober.gp_tui.widgets.lines import Lines
+from glitchprober.gp_tui.widgets.token_table import TokenTable
 
 EMPTY = (
     "Verdicts appear here as a scan finds them, worst first.",

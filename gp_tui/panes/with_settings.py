@@ -5,11 +5,11 @@ from textual import on
 from textual.binding import Binding, BindingType
 from textual.widgets import Button
 
-from engine.settings import from_typed
-from gp_tui import phrases
-from gp_tui.panes.pane import Pane
-from gp_tui.settings_form import SettingsForm
-from gp_tui.widgets.lines import Lines
+from glitchprober.engine.settings import from_typed
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.settings_form import SettingsForm
+from glitchprober.gp_tui.widgets.lines import Lines
 
 
 class PaneWithSettings(Pane):

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
-from engine.errors import InputError
-from engine.runs.export import write_csv, write_jsonl
-from engine.runs.folder import replacing
-from engine.runs.results import Results
-from gp_tui.report.html import write_html
-from gp_tui.report.markdown import write_markdown
-from profiles.reading import typed_path
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.runs.export import write_csv, write_jsonl
+from glitchprober.engine.runs.folder import replacing
+from glitchprober.engine.runs.results import Results
+from glitchprober.gp_tui.report.html import write_html
+from glitchprober.gp_tui.report.markdown import write_markdown
+from glitchprober.profiles.reading import typed_path
 
 Format = Literal["jsonl", "csv", "md", "html"]
 WRITERS: dict[str, Callable[[Results, BinaryIO], None]] = dict(

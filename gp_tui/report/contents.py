@@ -1,13 +1,13 @@
 """What a report says, whatever its format. All text here is fit to show, and still needs that
 format's own escaping."""
 
-from engine.escapes import printable, quoted, visible
-from engine.runs.fixes import finished_fixes
-from engine.runs.results import Results
-from engine.settings import EXECUTION_SETTINGS
-from engine.vocabulary import Verdict
-from gp_tui import phrases
-from gp_tui.scorecard import scorecard_lines
+from glitchprober.engine.escapes import printable, quoted, visible
+from glitchprober.engine.runs.fixes import finished_fixes
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import EXECUTION_SETTINGS
+from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.text.scorecard import scorecard_lines
 
 # id, text, verdict, flags, and for each probe that it was put to: the reply, and whether it passed
 Token = tuple[int, str, str, str, list[tuple[str, bool]]]

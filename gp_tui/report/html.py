@@ -8,10 +8,10 @@ from typing import BinaryIO
 import numpy as np
 import orjson
 
-from engine.runs.results import Results
-from gp_tui import phrases
-from gp_tui.report import contents
-from gp_tui.summary import summary_lines
+from glitchprober.engine.runs.results import Results
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.report import contents
+from glitchprober.gp_tui.text.summary import summary_lines
 
 FOLDER = Path(__file__).parent
 BINS, HIGHEST_INDICATOR = 30, 1.5

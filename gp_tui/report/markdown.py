@@ -3,9 +3,9 @@
 import re
 from typing import BinaryIO
 
-from engine.runs.results import Results
-from gp_tui.report import contents
-from gp_tui.summary import summary_lines
+from glitchprober.engine.runs.results import Results
+from glitchprober.gp_tui.report import contents
+from glitchprober.gp_tui.text.summary import summary_lines
 
 
 def write_markdown(results: Results, file: BinaryIO) -> None:

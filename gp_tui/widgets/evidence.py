@@ -2,12 +2,12 @@
 
 from textual.content import Content
 
-from engine.escapes import printable, quoted, visible
-from engine.probe import Probe
-from engine.runs.results import Results
-from engine.vocabulary import Verdict
-from gp_tui import phrases
-from gp_tui.widgets.lines import MUTED, VERDICT_STYLES, mark, styled
+from glitchprober.engine.escapes import printable, quoted, visible
+from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.widgets.lines import MUTED, VERDICT_STYLES, mark, styled
 
 REASONS = {
     "padding": "no token has this id",

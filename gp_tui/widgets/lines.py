@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from textual.content import Content
 from textual.widgets import Static
 
-from engine.vocabulary import Verdict
+from glitchprober.engine.records.vocabulary import Verdict
 
 GOOD, BAD, DOUBTFUL, MUTED = "$text-success", "$text-error", "$text-warning", "$text-muted"
 VERDICT_STYLES = {

@@ -4,9 +4,9 @@ import numpy as np
 from textual.content import Content
 from textual.widget import Widget
 
-from engine.vocabulary import Flags, Floats
-from gp_tui.plots import LEGEND, scatter
-from gp_tui.widgets.lines import BAD, DOUBTFUL, GOOD
+from glitchprober.engine.records.vocabulary import Flags, Floats
+from glitchprober.gp_tui.plots import LEGEND, scatter
+from glitchprober.gp_tui.widgets.lines import BAD, DOUBTFUL, GOOD
 
 
 def marked(line: str) -> Content:

@@ -7,9 +7,9 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 from textual.content import Content
 
-from engine.escapes import visible
-from engine.trial import Side, Trial
-from gp_tui.widgets.lines import MUTED, Lines, mark, styled
+from glitchprober.engine.escapes import visible
+from glitchprober.engine.records.console import Side, Answer
+from glitchprober.gp_tui.widgets.lines import MUTED, Lines, mark, styled
 
 
 class SideBySide(Horizontal):
@@ -17,9 +17,9 @@ class SideBySide(Horizontal):
         yield Lines("original", "Original")
         yield Lines("fixed", "Fixed")
 
-    def show(self, trial: Trial | None) -> None:
-        sides = (trial.original, trial.fixed) if trial else (Side(), Side())
-        sentences = trial.sentences if trial else []
+    def show(self, answer: Answer | None) -> None:
+        sides = (answer.original, answer.fixed) if answer else (Side(), Side())
+        sentences = answer.sentences if answer else []
         for box, (side, other) in zip(self.query(Lines), (sides, sides[::-1]), strict=True):
             verdict = Content() if side.passed is None else mark(side.passed)
             lines = [verdict, _marked(side.reply, other)]

@@ -1,8 +1,8 @@
 from textual.content import Content
 
-from engine.progress import Stage
-from gp_tui import phrases
-from gp_tui.widgets.lines import GOOD, MUTED, bar, styled
+from glitchprober.engine.jobs.progress import Stage
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.widgets.lines import GOOD, MUTED, bar, styled
 
 
 def stage_bar(stage: Stage, done: int, total: int, is_current: bool, width: int) -> Content:

@@ -2,11 +2,11 @@ import time
 
 from textual.content import Content
 
-from engine.escapes import printable
-from engine.progress import Progress, gigabytes
-from gp_tui import phrases
-from gp_tui.view import View
-from gp_tui.widgets.lines import Lines
+from glitchprober.engine.escapes import printable
+from glitchprober.engine.jobs.progress import Progress, gigabytes
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.view import View
+from glitchprober.gp_tui.widgets.lines import Lines
 
 
 class StatusLine(Lines):

@@ -7,9 +7,9 @@ from textual.binding import Binding, BindingType
 from textual.suggester import Suggester
 from textual.widgets import Input
 
-from engine.escapes import unescaped, visible
-from engine.runs.results import Results
-from engine.trial import Question
+from glitchprober.engine.escapes import unescaped, visible
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.records.console import Question
 
 
 def read_entry(entry: str) -> Question:

@@ -13,9 +13,9 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from engine.escapes import quoted
-from engine.runs.results import Results
-from engine.vocabulary import Ids, Verdict
+from glitchprober.engine.escapes import quoted
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.records.vocabulary import Ids, Verdict
 
 HEADER = ("id", "token", "verdict", "flags", "score", "reply")
 FAR = 10**9

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from profiles.reading import FOLDER, read_record
+from glitchprober.profiles.reading import FOLDER, read_record
 
 
 class Carrier(BaseModel, frozen=True, extra="forbid"):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 from tokenizers import Tokenizer
 
-from engine.escapes import quoted, visible
-from gp_tui.widgets.token_table import _fit
+from glitchprober.engine.escapes import quoted, visible
+from glitchprober.gp_tui.widgets.token_table import _fit
 from tests.helpers import REAL_MODELS
 
 UNSAFE = {"Cc", "Cf", "Cs", "Zl", "Zp"}

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from textual.widgets import Input, OptionList
 
-from engine.detect.pace import Pace
-from engine.runs.folder import Run
-from engine.runs.results import Results
-from gp_tui.app import GlitchProberApp
-from gp_tui.dialogs import Dialog
-from gp_tui.session import Request, Session
-from gp_tui.token_index import TokenIndex
-from gp_tui.widgets.token_table import TokenTable
+from glitchprober.engine.detect.pace import Pace
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
+from glitchprober.gp_tui.app import GlitchProberApp
+from glitchprober.gp_tui.dialogs import Dialog
+from glitchprober.gp_tui.session import Request, Session
+from glitchprober.gp_tui.token_index import TokenIndex
+from glitchprober.gp_tui.widgets.token_table import TokenTable
 from tests import tiny
 
 SMALL_BLOCKS = {"block_size": 64, "sample_rate": 0.4, "components": 8}
@@ -61,7 +61,7 @@ async def opened(target="", typed=None, size=(80, 24)):
             yield Screen(app, pilot)
     finally:
         session.stop()
-        assert not session.worker or session.worker.wait(60)
+        assert not session.job or session.job.wait(60)
 
 
 @pytest.fixture
@@ -162,7 +162,7 @@ async def test_a_crash_in_the_engine_opens_a_dialog_and_the_run_continues(
 ):
     async with opened() as screen:
         with monkeypatch.context() as patch:
-            patch.setattr("engine.detect.classifier.Classifier.start", lambda self: 1 / 0)
+            patch.setattr("glitchprober.engine.detect.classifier.Classifier.start", lambda self: 1 / 0)
             await screen.enter("#name", copier.folder)
             await screen.shows("ZeroDivisionError")
         assert "Traceback" in next(home.glob("runs/*/log.txt")).read_text()

@@ -118,5 +118,5 @@ def test_reading_a_run_imports_no_model_library(finished_run, command):
 def test_a_folder_with_its_own_engine_py_is_no_obstacle(finished_run, tmp_path):
     (tmp_path / "engine.py").write_text("raise SystemExit('wrong engine')")
     assert finished_run.name in start("runs", cwd=tmp_path).communicate()[0]
-    detached = [sys.executable, "-P", "-m", "gp_tui", "runs"]
+    detached = [sys.executable, "-P", "-m", "glitchprober.gp_tui", "runs"]
     assert finished_run.name in subprocess.check_output(detached, cwd=tmp_path, text=True)

@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from engine.escapes import quoted
-from gp_tui.report import contents, markdown
+from glitchprober.engine.escapes import quoted
+from glitchprober.gp_tui.report import contents, markdown
 from tests import tiny
 
 GITHUB = MarkdownIt("commonmark").enable("table")

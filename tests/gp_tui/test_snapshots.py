@@ -6,18 +6,18 @@ import time
 import numpy as np
 import pytest
 
-from engine.diagnosis import Checkup
-from engine.probe import Probe
-from engine.progress import Exchange, Progress
-from engine.runs.fixes import Fix
-from engine.runs.folder import Run, chunk, pack
-from engine.runs.manifest import Block, Control, Manifest
-from engine.runs.scorecards import Harm, LeftAlone, Measures, PassRates, Scorecard, TokenScore
-from engine.runs.studies import Histogram, Plane, Study
-from engine.settings import FixSettings, Settings
-from engine.vocabulary import Vocabulary
-from gp_tui.app import GlitchProberApp
-from gp_tui.session import Request, Session
+from glitchprober.engine.records.diagnosis import Checkup
+from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.jobs.progress import Exchange, Progress
+from glitchprober.engine.runs.fixes import Fix
+from glitchprober.engine.runs.folder import Run, chunk, pack
+from glitchprober.engine.runs.manifest import Block, Control, Manifest
+from glitchprober.engine.runs.scorecards import Harm, LeftAlone, Measures, PassRates, Scorecard, TokenScore
+from glitchprober.engine.runs.studies import Histogram, Plane, Study
+from glitchprober.engine.settings import FixSettings, Settings
+from glitchprober.engine.records.vocabulary import Vocabulary
+from glitchprober.gp_tui.app import GlitchProberApp
+from glitchprober.gp_tui.session import Request, Session
 
 # Wide, combining, right-to-left, markup, control and overlong text.
 BAD = ["龍喚士", "\u0301e\u0301", " שלום", "مرحبا", "[/INST]", "\x1b[2J", "🙂x", "long" * 20]
@@ -28,7 +28,7 @@ TEXTS = [*BAD, *(f" word{number}" for number in range(52))]
 def run(home, monkeypatch):
     """Made up, so that it is the same on every machine."""
     monkeypatch.setattr(time, "localtime", time.gmtime)
-    monkeypatch.setattr("gp_tui.panes.model.cached_models", lambda: ["maker/model"])
+    monkeypatch.setattr("glitchprober.gp_tui.panes.model.cached_models", lambda: ["maker/model"])
     monkeypatch.chdir(home.parent)
     ids, run = np.arange(len(TEXTS)), Run(home / "runs" / "model-echo")
     shared = {"head_ids": [], "tail_ids": [], "eos_ids": [], "max_new_tokens": 9, "match": "starts"}

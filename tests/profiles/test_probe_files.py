@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from profiles.model import default_key_layers
-from profiles.probe import load_probe
-from profiles.reading import ProfileError
+from glitchprober.profiles.model import default_key_layers
+from glitchprober.profiles.probe import load_probe
+from glitchprober.profiles.reading import ProfileError
 
 PROBE = 'template = """\nSay: é\n{token} again: """\nmatch = "starts"\n'
 

@@ -18,7 +18,7 @@ from transformers.activations import GELUTanh, SiLUActivation
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama import modeling_llama as llama
 
-from engine.model.kernels import onednn
+from glitchprober.engine.model.kernels import onednn
 
 ROTARY = "apply_rotary_pos_emb"
 
@@ -33,7 +33,7 @@ def triton_for(*tensors: Tensor) -> Any:
 @cache
 def _triton(device: torch.device) -> Any:
     try:
-        kernels = import_module("engine.model.kernels.triton_kernels")
+        kernels = import_module("glitchprober.engine.model.kernels.triton_kernels")
         kernels.gated(*torch.zeros(2, 16, device=device), is_gelu=False)
     except Exception:  # Triton needs Linux, a C compiler and a recent card
         return None
@@ -46,8 +46,6 @@ def forward_for(module: Any) -> Callable[..., Any] | None:
         return None
     if _same_code(kind.forward, llama.LlamaMLP.forward):
         is_known = type(module.act_fn) in (SiLUActivation, nn.SiLU, GELUTanh)
-        if weight.is_cuda:
-            _triton(weight.device)  # starting it is part of loading
         return partial(_mlp, module) if is_known else None
     if _same_code(kind.forward, llama.LlamaRMSNorm.forward):
         return partial(_norm, module)
@@ -83,19 +81,23 @@ def _mlp(module: Any, inputs: Tensor) -> Any:
 
 
 def _with_fused_rotary(module: Any) -> Callable[..., Any] | None:
-    """The attention layer's own forward, with the one function that it calls by name exchanged."""
     forward = type(module).forward
     if not isinstance(forward, FunctionType) or ROTARY not in forward.__code__.co_names:
         return None
     names = forward.__globals__
     if not all(_same_code(names.get(n), getattr(llama, n)) for n in (ROTARY, "rotate_half")):
         return None
-    exchanged = names | {ROTARY: partial(_rotary, names[ROTARY])}
-    twin = FunctionType(
-        forward.__code__, exchanged, None, forward.__defaults__, forward.__closure__
-    )
-    twin.__kwdefaults__ = forward.__kwdefaults__
-    return MethodType(twin, module)
+    return partial(_attention, module, names)
+
+
+def _attention(module: Any, names: dict[str, Any], *inputs: Any, **options: Any) -> Any:
+    """The layer's own forward. It calls the rotary function by a global name, among `names`."""
+    stock = names[ROTARY]
+    names[ROTARY] = partial(_rotary, stock)
+    try:
+        return type(module).forward(module, *inputs, **options)
+    finally:
+        names[ROTARY] = stock
 
 
 def _rotary(
@@ -117,13 +119,14 @@ def _rotary(
 
 
 def _same_code(function: Any, model: Any) -> bool:
-    def essence(function: Any) -> object:
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        constants = code and [c for c in code.co_consts if not isinstance(c, str | None)]
-        return code and (code.co_code, code.co_names, constants)
+    instructions = _instructions(function)
+    return instructions is not None and instructions == _instructions(model)
 
-    return (
-        function is not None
-        and (found := essence(function)) is not None
-        and found == essence(model)
-    )
+
+@cache
+def _instructions(function: Any) -> object:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return None
+    constants = [value for value in code.co_consts if not isinstance(value, str | None)]
+    return code.co_code, code.co_names, constants

@@ -23,17 +23,26 @@ _rounded: WeakKeyDictionary[nn.Module, tuple[Tensor, Tensor]] = WeakKeyDictionar
 _mean_rows: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()  # left out of the rounding
 
 
-def forward_for(module: nn.Module, embeddings: set[int]) -> Callable[[Tensor], Tensor] | None:
-    """`embeddings` are the ids of the weights in which rows are looked up."""
-    if type(module) not in (nn.Linear, Conv1D):
-        return None
-    weight = module.get_parameter("weight")
-    if not _suits_onednn(weight):
-        return None
-    if type(module) is nn.Linear and id(weight) not in embeddings:
-        # Same values, stored input-major, which oneDNN reads without transposing.
-        weight.data = weight.data.T.contiguous().T
-    return partial(_onednn_linear, module)
+def forward_for(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
+    if type(module) in (nn.Linear, Conv1D) and _suits_onednn(module.get_parameter("weight")):
+        return partial(_onednn_linear, module)
+    return None
+
+
+def store_input_major(model: nn.Module) -> None:
+    """The same values, laid out so that oneDNN reads them without transposing."""
+    looked_up = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    for layer in model.modules():
+        if type(layer) is not nn.Linear or id(layer.weight) in looked_up:
+            continue
+        if _suits_onednn(layer.weight):
+            layer.weight.data = layer.weight.data.T.contiguous().T
+
+
+def forget_rounded_copies(model: nn.Module) -> None:
+    for layer in model.modules():
+        _rounded.pop(layer, None)
+        _mean_rows.pop(layer, None)
 
 
 def keep_rounded_copies(model: Any, room: int) -> None:

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.model.rows import Head, Rows
-from engine.model.tokens import encode
-from engine.repair.contexts import Stream
-from engine.repair.embedding.output_layer import OutputLayer, States
-from engine.repair.embedding.teachers import Teacher
-from engine.repair.embedding.writing import Predictions, write
-from engine.repair.patch import Patch, PatchedRows
-from engine.settings import ContextShape, TrainingSettings
-from engine.steps import Steps
-from profiles.lessons import load_lessons
+from glitchprober.engine.model.rows import Head, Rows
+from glitchprober.engine.model.tokens import encode
+from glitchprober.engine.repair.streams import Stream
+from glitchprober.engine.repair.embedding.output_layer import OutputLayer, States
+from glitchprober.engine.repair.embedding.teachers import Teacher
+from glitchprober.engine.repair.embedding.writing import Predictions, write
+from glitchprober.engine.repair.patch import Patch, PatchedRows
+from glitchprober.engine.settings import ContextShape, TrainingSettings
+from glitchprober.engine.steps import Steps
+from glitchprober.profiles.repair_prompts import load_repair_prompts
 
 OPENING = 4  # tokens that a passage is given
 HELD_OUT_EVERY = 4  # of the passages, and of a token's occurrences in the user's text
@@ -62,7 +62,7 @@ def write_passages(
     """Up to half of them are the user's text."""
     count = HELD_OUT_EVERY * settings.contexts
     lengths = sorted({shape.before for shape in settings.shapes})
-    encoded = encode(layer.model.tokenizer, load_lessons().openings)
+    encoded = encode(layer.model.tokenizer, load_repair_prompts().openings)
     openings = [ids[:OPENING] for ids in encoded if len(ids) >= OPENING]
     texts = [openings[number % len(openings)] for number in range(count)]
     if kept := min(count // 2, len(keep.ids) // lengths[-1]):

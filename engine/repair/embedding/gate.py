@@ -3,37 +3,37 @@
 import torch
 from torch import Tensor
 
-from engine.diagnose.intrusion import FREQUENT_ABOVE, HIJACKS_ABOVE
-from engine.repair.embedding.contexts import Contexts
-from engine.repair.embedding.materials import Materials
-from engine.repair.embedding.output_layer import OutputLayer
-from engine.repair.embedding.student import copying_log_probabilities, states_in_contexts
-from engine.repair.embedding.teachers import Teacher
-from engine.runs.scorecards import Measures, TokenScore
-from engine.steps import Steps
+from glitchprober.engine.diagnose.intrusion import FREQUENT_ABOVE, HIJACKS_ABOVE
+from glitchprober.engine.repair.embedding.contexts import Contexts
+from glitchprober.engine.repair.embedding.training_data import TrainingData
+from glitchprober.engine.repair.embedding.output_layer import OutputLayer
+from glitchprober.engine.repair.embedding.student import copying_log_probabilities, states_in_contexts
+from glitchprober.engine.repair.embedding.teachers import Teacher
+from glitchprober.engine.runs.scorecards import Measures, TokenScore
+from glitchprober.engine.steps import Steps
 
 DRIFT_LIMIT = 0.05  # nats by which a token may differ from a teacher that it equalled
 NON_FINITE = Measures(distance=torch.inf, copied=0, intrusion=torch.inf)
 
 
 def measure(
-    materials: Materials,
+    data: TrainingData,
     held_out: list[Contexts],
     teachers: list[Teacher],
     inputs: Tensor,
     outputs: Tensor,
 ) -> Steps[list[Measures]]:
     """`held_out` is empty for tokens that keep their input rows, and so equal their teachers."""
-    layer = materials.layer
+    layer = data.layer
     distances = _distances(layer, held_out, inputs)
     copied = torch.zeros_like(distances)
-    for prompt in materials.checks:
+    for prompt in data.checks:
         with torch.no_grad():
             found = copying_log_probabilities(layer, prompt, teachers, inputs, outputs)
-        copied += found.exp() / len(materials.checks)
+        copied += found.exp() / len(data.checks)
         yield
     tokens = torch.tensor([teacher.token for teacher in teachers], device=inputs.device)
-    ordinary = materials.passages.states(held_out=True)
+    ordinary = data.passages.states(held_out=True)
     intrusions = layer.log_odds(tokens, outputs, ordinary).sigmoid().mean(1)
     table = torch.stack([distances, copied, intrusions], 1).tolist()
     return [Measures(distance=row[0], copied=row[1], intrusion=row[2]) for row in table]

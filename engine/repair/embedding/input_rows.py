@@ -7,16 +7,16 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from engine.repair.embedding.contexts import Contexts
-from engine.repair.embedding.output_layer import OutputLayer
-from engine.repair.embedding.student import (
+from glitchprober.engine.repair.embedding.contexts import Contexts
+from glitchprober.engine.repair.embedding.output_layer import OutputLayer
+from glitchprober.engine.repair.embedding.student import (
     CopyPrompt,
     copying_log_probabilities,
     states_in_contexts,
 )
-from engine.repair.embedding.teachers import Teacher
-from engine.settings import TrainingSettings
-from engine.steps import Steps
+from glitchprober.engine.repair.embedding.teachers import Teacher
+from glitchprober.engine.settings import TrainingSettings
+from glitchprober.engine.steps import Steps
 
 SAMPLED_ROWS = 1024  # of which the spread is taken
 ENOUGH = math.log(0.5)  # an answer that likely is the one that greedy decoding gives

@@ -5,20 +5,20 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from engine.model.source import Source
-from engine.repair.embedding import gate
-from engine.repair.embedding.contexts import Contexts, ContextWriter
-from engine.repair.embedding.input_rows import InputTraining
-from engine.repair.embedding.materials import materials_for
-from engine.repair.embedding.patch import EmbeddingPatch
-from engine.repair.embedding.reference import RowPair, read_reference
-from engine.repair.embedding.student import copying_states
-from engine.repair.embedding.teachers import Teacher, Teachers
-from engine.repair.method import Method
-from engine.repair.patch import Patch
-from engine.runs.fixes import Repair
-from engine.runs.scorecards import TokenScore
-from engine.steps import Steps
+from glitchprober.engine.model.source import Source
+from glitchprober.engine.repair.embedding import gate
+from glitchprober.engine.repair.embedding.contexts import Contexts, ContextWriter
+from glitchprober.engine.repair.embedding.input_rows import InputTraining
+from glitchprober.engine.repair.embedding.training_data import training_data_for
+from glitchprober.engine.repair.embedding.patch import EmbeddingPatch
+from glitchprober.engine.repair.embedding.reference import RowPair, read_reference
+from glitchprober.engine.repair.embedding.student import copying_states
+from glitchprober.engine.repair.embedding.teachers import Teacher, Teachers
+from glitchprober.engine.repair.method import Method
+from glitchprober.engine.repair.patch import Patch
+from glitchprober.engine.runs.fixes import Repair
+from glitchprober.engine.runs.scorecards import TokenScore
+from glitchprober.engine.steps import Steps
 
 OTHER_TOKENS = 4
 NO_TEACHER = "no teacher: it has no spelling. Give it a meaning with --as, or ban it"
@@ -26,17 +26,17 @@ NO_TEACHER = "no teacher: it has no spelling. Give it a meaning with --as, or ba
 
 class EmbeddingMethod(Method):
     def prepare(self, tokens: list[int]) -> Steps[None]:
-        workshop, plan = self.workshop, self.plan
-        self._broken = workshop.results.broken
-        self._chooser = Teachers(workshop, plan.meanings)
+        setup, plan = self.setup, self.plan
+        self._broken = setup.results.broken
+        self._chooser = Teachers(setup, plan.meanings)
         self._reference: dict[int, RowPair] = {}
         if plan.reference:
             wanted = [t for t in tokens if self._broken[t] and t not in plan.meanings]
-            self._reference = yield from read_reference(workshop, Source(*plan.reference), wanted)
+            self._reference = yield from read_reference(setup, Source(*plan.reference), wanted)
         self._teachers = yield from self._chooser.choose(tokens, self._reference)
         self.obstacles = {token: NO_TEACHER for token in tokens if token not in self._teachers}
         if self._teachers:
-            self._materials = yield from materials_for(workshop, plan)
+            self._data = yield from training_data_for(setup, plan)
 
     def patch(self, repairs: list[Repair]) -> Patch:
         return EmbeddingPatch(self.model, repairs)
@@ -52,9 +52,9 @@ class EmbeddingMethod(Method):
         return repairs
 
     def _repair_alike(self, teachers: list[Teacher]) -> Steps[list[Repair]]:
-        materials, model = self._materials, self.model
+        data, model = self._data, self.model
         tokens = torch.tensor([teacher.token for teacher in teachers], device=model.device)
-        old = RowPair(model.embeddings[tokens].float(), materials.layer.rows(tokens))
+        old = RowPair(model.embeddings[tokens].float(), data.layer.rows(tokens))
         to_train, held_out = yield from self._contexts(teachers)
         if teachers[0].kind == "reference":
             copied = [self._reference[teacher.token] for teacher in teachers]
@@ -63,8 +63,8 @@ class EmbeddingMethod(Method):
             inputs, outputs = yield from self._learn(teachers, tokens, old, to_train)
         if model.must_stay_tied:
             inputs = outputs = inputs if teachers[0].changes_input else outputs
-        before = yield from gate.measure(materials, held_out, teachers, *old)
-        after = yield from gate.measure(materials, held_out, teachers, inputs, outputs)
+        before = yield from gate.measure(data, held_out, teachers, *old)
+        after = yield from gate.measure(data, held_out, teachers, inputs, outputs)
         repairs = []
         for n, teacher in enumerate(teachers):
             # Non-finite rows were replaced as the model loaded, so they have not been measured.
@@ -76,17 +76,17 @@ class EmbeddingMethod(Method):
     def _learn(
         self, teachers: list[Teacher], tokens: Tensor, old: RowPair, contexts: list[Contexts]
     ) -> Steps[RowPair]:
-        materials, settings = self._materials, self.plan.training
-        layer, fit = materials.layer, materials.output_fit
+        data, settings = self._data, self.plan.training
+        layer, fit = data.layer, data.output_fit
         inputs, outputs = old
         if teachers[0].changes_input:
             training = InputTraining(layer, teachers, settings)
-            trained = yield from training.train(contexts, materials.prompts, self.report)
+            trained = yield from training.train(contexts, data.prompts, self.report)
             inputs = self._as_stored(trained)
         if teachers[0].changes_output:
             # A row must not be written where a prompt asks for another token.
-            others = self.model.embeddings[self.workshop.common_words[-OTHER_TOKENS:]]
-            prompts = materials.prompts[: settings.fit_prompts]
+            others = self.model.embeddings[self.setup.common_words[-OTHER_TOKENS:]]
+            prompts = data.prompts[: settings.fit_prompts]
             copying = yield from copying_states(layer, prompts, torch.cat([inputs, others]))
             outputs = self._as_stored(fit.fit(tokens, fit.guess(teachers), copying))
         return RowPair(inputs, outputs)
@@ -95,18 +95,18 @@ class EmbeddingMethod(Method):
         """To train on, and held out. An input row that stays as it is needs none."""
         if not teachers[0].changes_input:
             return [], []
-        materials, shapes = self._materials, self.plan.training.shapes
+        data, shapes = self._data, self.plan.training.shapes
         reference = [
             Repair(teacher.token, row=self._reference[teacher.token].input.cpu().numpy())
             for teacher in teachers
             if teacher.kind == "reference"
         ]
         random = torch.Generator().manual_seed(self.settings.seed + teachers[0].token)
-        writer = ContextWriter(materials.layer, teachers, self.patch(reference), random)
+        writer = ContextWriter(data.layer, teachers, self.patch(reference), random)
         pairs = []
         for shape in shapes:
-            pairs.append((yield from writer.from_passages(materials.passages, shape)))
-        kept = yield from writer.from_kept_text(self.workshop.text_head, materials.keep, shapes[0])
+            pairs.append((yield from writer.from_passages(data.passages, shape)))
+        kept = yield from writer.from_kept_text(self.setup.text_head, data.keep, shapes[0])
         if kept:
             pairs.append(kept)
         return [pair[0] for pair in pairs], [pair[1] for pair in pairs if len(pair[1].owners)]

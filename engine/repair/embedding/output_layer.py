@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.model.kernels.onednn import rounding
-from engine.model.loading import LanguageModel
-from engine.model.rows import Head, Rows
-from engine.vocabulary import Flags
+from glitchprober.engine.model.kernels.onednn import rounding
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.rows import Head, Rows
+from glitchprober.engine.records.vocabulary import Flags
 
 SAMPLED_ROWS = 16_384
 STATES_PER_PASS = {"cpu": 128, "mps": 1024, "cuda": 4096}

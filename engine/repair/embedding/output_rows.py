@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from engine.repair.embedding.output_layer import OutputLayer, States
-from engine.repair.embedding.teachers import Teacher
-from engine.settings import TrainingSettings
+from glitchprober.engine.repair.embedding.output_layer import OutputLayer, States
+from glitchprober.engine.repair.embedding.teachers import Teacher
+from glitchprober.engine.settings import TrainingSettings
 
 ITERATIONS = 100  # at most
 TYPICAL_TOKENS = 512  # of which the median frequency is taken

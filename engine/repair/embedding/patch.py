@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.model.loading import LanguageModel
-from engine.repair.patch import Patch, changed_embeddings
-from engine.runs.fixes import Repair
-from engine.vocabulary import Floats
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.repair.patch import Patch, changed_embeddings
+from glitchprober.engine.runs.fixes import Repair
+from glitchprober.engine.records.vocabulary import Floats
 
 
 class NewRows(NamedTuple):

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from engine.errors import InputError
-from engine.model.download import download
-from engine.model.indicator import embedding_indicator, looks_untrained
-from engine.model.loading import LanguageModel, explained
-from engine.model.source import Source, resolve
-from engine.model.tokens import was_tied
-from engine.model.weight_files import WeightFiles
-from engine.repair.workshop import Workshop
-from engine.steps import Steps
-from engine.vocabulary import Flags
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.download import download
+from glitchprober.engine.model.indicator import embedding_indicator, looks_untrained
+from glitchprober.engine.model.loading import LanguageModel, explained
+from glitchprober.engine.model.source import Source, resolve
+from glitchprober.engine.model.tokens import was_tied
+from glitchprober.engine.model.weight_files import WeightFiles
+from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.steps import Steps
+from glitchprober.engine.records.vocabulary import Flags
 
 COMPARED_ROWS = 1024
 RELATED_ABOVE = 0.5  # a cosine: near 1 after fine-tuning, and near 0 for a model trained apart
@@ -29,13 +29,13 @@ class RowPair(NamedTuple):
 
 
 def read_reference(
-    workshop: Workshop, source: Source, tokens: list[int]
+    setup: RepairSetup, source: Source, tokens: list[int]
 ) -> Steps[dict[int, RowPair]]:
     """Leaves out the tokens that the reference lacks, or in which it is no better."""
-    model = workshop.model
+    model = setup.model
     if source.is_folder and (yield from resolve(source.name)) != source:
         raise InputError(f"{source.name} has changed since this fix began. Run `fix --from` again.")
-    folder = yield from download(source, False, workshop.job)
+    folder = yield from download(source, False, setup.job)
     inputs, outputs = _matrices(model, source, folder)
     their_ids = _matching_ids(model, source, folder, len(inputs))
     _require_related(model, source, inputs, their_ids)
@@ -53,7 +53,7 @@ def read_reference(
         if theirs.isfinite().all() and not torch.equal(theirs.to(own), own):
             found[token] = RowPair(*theirs.to(model.device).tensor_split([inputs.shape[1]]))
     if len(found) < len(tokens):
-        workshop.job.note(
+        setup.job.note(
             f"{source.name} has no better rows for {len(tokens) - len(found):,} of the "
             f"{len(tokens):,} broken tokens. Those are repaired without it."
         )

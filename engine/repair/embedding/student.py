@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from engine.model.kernels.onednn import rounding
-from engine.model.loading import LanguageModel
-from engine.model.prompts import compile_probe
-from engine.model.rows import Head, Rows
-from engine.probe import Probe
-from engine.repair.embedding.contexts import Contexts
-from engine.repair.embedding.output_layer import OutputLayer, States
-from engine.repair.embedding.teachers import Teacher
-from engine.repair.patch import leading_rows
-from engine.steps import Steps
-from profiles.probe import ProbeSpec
+from glitchprober.engine.model.kernels.onednn import rounding
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.probes.prompts import compile_probe
+from glitchprober.engine.model.rows import Head, Rows
+from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.repair.embedding.contexts import Contexts
+from glitchprober.engine.repair.embedding.output_layer import OutputLayer, States
+from glitchprober.engine.repair.embedding.teachers import Teacher
+from glitchprober.engine.repair.patch import leading_rows
+from glitchprober.engine.steps import Steps
+from glitchprober.profiles.probe import ProbeSpec
 
 NO_PIECE = -1
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from engine.diagnose.examiner import FILLERS
-from engine.diagnose.spelling_test import READS_ABOVE, SpellingTest
-from engine.errors import InputError
-from engine.model.passes import Passes
-from engine.model.prompts import encode_tail
-from engine.model.tokens import encoder_without_added_tokens
-from engine.repair.workshop import Workshop
-from engine.runs.scorecards import TeacherKind
-from engine.spelling import Speller
-from engine.steps import Steps
+from glitchprober.engine.diagnose.examiner import FILLERS
+from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, SpellingTest
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.probes.passes import Passes
+from glitchprober.engine.probes.prompts import encode_tail
+from glitchprober.engine.model.tokens import encoder_without_added_tokens
+from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.runs.scorecards import TeacherKind
+from glitchprober.engine.diagnose.spelling import Speller
+from glitchprober.engine.steps import Steps
 
 LONGEST_TEACHER, LONGEST_ANSWER = 64, 4  # tokens
 # A base model has no chat template that would say which marker ends a turn.
@@ -33,14 +33,14 @@ class Teacher:
 
 
 class Teachers:
-    def __init__(self, workshop: Workshop, meanings: dict[int, str]) -> None:
-        self._workshop, self._model = workshop, workshop.model
-        self._broken = workshop.results.broken
+    def __init__(self, setup: RepairSetup, meanings: dict[int, str]) -> None:
+        self._setup, self._model = setup, setup.model
+        self._broken = setup.results.broken
         self._meanings = {token: self._meaning(token, text) for token, text in meanings.items()}
 
     def choose(self, tokens: list[int], in_reference: Collection[int]) -> Steps[dict[int, Teacher]]:
         """Leaves out those that have none."""
-        results, teachers = self._workshop.results, {}
+        results, teachers = self._setup.results, {}
         # These two causes say nothing of the input row.
         unsure = [t for t in tokens if results.cause(t) in ("intrusive", "non-finite")]
         understood = yield from self._understood(unsure)
@@ -69,17 +69,17 @@ class Teachers:
     def spell(self, token: int) -> list[int]:
         """An added token's text is best spelled as it was before, which is how the model saw it.
         Empty if there is no spelling in sound tokens."""
-        if self._workshop.vocabulary.reasons.get(token, "control") != "control":
+        if self._setup.vocabulary.reasons.get(token, "control") != "control":
             return []
         spelling = []
         if token in self._added:
-            spelling = self._unadded(self._workshop.vocabulary.texts[token])
+            spelling = self._unadded(self._setup.vocabulary.texts[token])
         if not self._is_sound(spelling):
             spelling = self._speller.spell(token) or []
         return spelling if self._is_sound(spelling) else []
 
     def _unspaced(self, token: int) -> tuple[int, ...]:
-        text = self._workshop.vocabulary.texts[token].lstrip()
+        text = self._setup.vocabulary.texts[token].lstrip()
         ids = encode_tail(self._model.tokenizer, text)[:LONGEST_ANSWER] if text else []
         return tuple(ids) if self._is_sound(ids) else (token,)
 
@@ -102,7 +102,7 @@ class Teachers:
 
     def _end_of_text(self, token: int) -> list[int]:
         """For a marker that ends a turn, the sound token that ends a text, if there is one."""
-        model, text = self._model, self._workshop.vocabulary.texts[token]
+        model, text = self._model, self._setup.vocabulary.texts[token]
         is_stop = "stop" in model.markers.roles.get(token, [])
         if not is_stop and not END_OF_TURN_NAMES.fullmatch(text):
             return []
@@ -112,13 +112,13 @@ class Teachers:
         return [end for end in ends if end is not None and self._is_sound([end])][:1]
 
     def _understood(self, tokens: list[int]) -> Steps[set[int]]:
-        workshop, vocabulary = self._workshop, self._workshop.vocabulary
+        setup, vocabulary = self._setup, self._setup.vocabulary
         tokens = [token for token in tokens if not vocabulary.looks_untrained[token]]
         if not tokens or self._model.is_tied:
             return set()
-        probe = workshop.manifest.probes[-1]
+        probe = setup.manifest.probes[-1]
         passes = Passes(self._model, probe.suppressed_ids, len(tokens) * 2)
-        fillers = workshop.common_words[-FILLERS:]
+        fillers = setup.common_words[-FILLERS:]
         test = SpellingTest(vocabulary, self._speller, probe, passes, fillers)
         reading = yield from test.reading(tokens)
         return {token for token in tokens if reading[token] >= READS_ABOVE}
@@ -133,4 +133,4 @@ class Teachers:
 
     @cached_property
     def _speller(self) -> Speller:
-        return Speller(self._workshop.vocabulary, self._broken, self._workshop.encode)
+        return Speller(self._setup.vocabulary, self._broken, self._setup.encode)

@@ -6,10 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from engine.model.forward import require_finite
-from engine.model.rows import Rows
-from engine.repair.embedding.output_layer import OutputLayer
-from engine.steps import Steps
+from glitchprober.engine.model.forward import require_finite
+from glitchprober.engine.model.rows import Rows
+from glitchprober.engine.repair.embedding.output_layer import OutputLayer
+from glitchprober.engine.steps import Steps
 
 LIKELIEST = 32  # tokens that are kept of a prediction, and sampled from
 

@@ -10,21 +10,21 @@ from pathlib import Path
 import orjson
 from transformers import AutoTokenizer
 
-from engine.errors import JobError
-from engine.model.loading import LanguageModel
-from engine.model.source import Source
-from engine.model.tokens import decode
-from engine.progress import Reporter
-from engine.repair.embedding.patch import EmbeddingPatch
-from engine.repair.patch import Patch
-from engine.repair.saving.adapter import AdapterCheckpoint
-from engine.repair.saving.checkpoint import Checkpoint
-from engine.repair.saving.files import files_to_keep
-from engine.repair.split import SplitPatch
-from engine.runs.destination import NOTE
-from engine.runs.fixes import Fix
-from engine.runs.scorecards import Scorecard
-from engine.steps import Steps
+from glitchprober.engine.errors import JobError
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.source import Source
+from glitchprober.engine.model.tokens import decode
+from glitchprober.engine.jobs.progress import Reporter
+from glitchprober.engine.repair.embedding.patch import EmbeddingPatch
+from glitchprober.engine.repair.patch import Patch
+from glitchprober.engine.repair.saving.adapter import AdapterCheckpoint
+from glitchprober.engine.repair.saving.checkpoint import Checkpoint
+from glitchprober.engine.repair.saving.files import files_to_keep
+from glitchprober.engine.repair.split.method import SplitPatch
+from glitchprober.engine.runs.destination import NOTE
+from glitchprober.engine.runs.fixes import Fix
+from glitchprober.engine.runs.scorecards import Scorecard
+from glitchprober.engine.steps import Steps
 
 # Older tokenizer files, which would still produce the tokens that split took out.
 OLDER_TOKENIZER_FILES = ("merges.txt", "vocab.*", "*.model", "tekken.json", "*.tiktoken")

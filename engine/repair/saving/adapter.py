@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
-from engine.errors import InputError
-from engine.model.loading import LanguageModel
-from engine.model.weight_files import layer_name, read_json, read_tensors
-from engine.repair.embedding.patch import NewRows
-from engine.repair.saving.checkpoint import write_json, write_tensors
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.weight_files import layer_name, read_json, read_tensors
+from glitchprober.engine.repair.embedding.patch import NewRows
+from glitchprober.engine.repair.saving.checkpoint import write_json, write_tensors
 
 PEFT_PREFIX = "base_model.model."
 CONFIG = "adapter_config.json"

@@ -9,10 +9,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from engine.errors import InputError
-from engine.model.loading import LanguageModel
-from engine.model.weight_files import WeightFiles, read_json, read_tensors
-from engine.repair.embedding.patch import NewRows
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.weight_files import WeightFiles, read_json, read_tensors
+from glitchprober.engine.repair.embedding.patch import NewRows
 
 COMPARED_ROWS = 16
 

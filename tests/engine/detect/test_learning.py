@@ -6,9 +6,9 @@ import torch
 from sklearn.decomposition import PCA
 from sklearn.svm import SVC
 
-from engine.detect.pca import Pca
-from engine.detect.svm import Svm, cross_validated_scores
-from engine.settings import Settings
+from glitchprober.engine.detect.pca import Pca
+from glitchprober.engine.detect.svm import Svm, cross_validated_scores
+from glitchprober.engine.settings import Settings
 
 
 @pytest.mark.parametrize("seed", range(3))

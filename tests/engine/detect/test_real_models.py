@@ -5,13 +5,13 @@ import pytest
 import torch
 from transformer_lens.model_bridge import TransformerBridge
 
-from engine.detect.features import HOOK_NAMES, FeatureReader, available_features
-from engine.model.decoding import Decoder
-from engine.model.hook_points import HookPoints
-from engine.model.prompts import compile_probe
-from engine.model.shared_head import SharedHead
-from engine.model.tokens import read_vocabulary
-from profiles.probe import CONFIRMATION_PROBES, load_probe
+from glitchprober.engine.detect.features import HOOK_NAMES, FeatureReader, available_features
+from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.probes.prompts import compile_probe
+from glitchprober.engine.model.shared_head import SharedHead
+from glitchprober.engine.model.tokens import read_vocabulary
+from glitchprober.profiles.probe import CONFIRMATION_PROBES, load_probe
 from tests.helpers import GPT2, REAL_MODELS, finish, load
 from tests.reference import Reference
 

@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from engine.model.shared_head import SharedRows
-from engine.runs.folder import Run
+from glitchprober.engine.model.shared_head import SharedRows
+from glitchprober.engine.runs.folder import Run
 from tests import tiny
 from tests.helpers import EMBEDDINGS, SMALL_BLOCKS, change_weights
 from tests.reference import Reference

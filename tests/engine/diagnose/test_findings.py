@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
-from engine.diagnose.noise import NoiseTest
+from glitchprober.engine.diagnose.noise import NoiseTest
 from tests import tiny
 from tests.helpers import EMBEDDINGS, change_weights, edit_json
 

@@ -6,18 +6,18 @@ from functools import partial
 import pytest
 import torch
 
-from engine.detect import control
-from engine.detect.features import FeatureReader, available_features
-from engine.model.decoding import Decoder
-from engine.model.forward import PATHS, choose_path
-from engine.model.hook_points import HookPoints
-from engine.model.prompts import compile_probe
-from engine.model.tokens import read_vocabulary
-from engine.repair import losses, scorecard
-from engine.repair.patch import leading_rows
-from engine.runs.fixes import FixPlan
-from engine.settings import TrainingSettings
-from profiles.probe import load_probe
+from glitchprober.engine.probes import control
+from glitchprober.engine.detect.features import FeatureReader, available_features
+from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.model.forward import PATHS
+from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.probes.prompts import compile_probe
+from glitchprober.engine.model.tokens import read_vocabulary
+from glitchprober.engine.repair import losses, scorecard
+from glitchprober.engine.repair.patch import leading_rows
+from glitchprober.engine.runs.fixes import FixPlan
+from glitchprober.engine.settings import TrainingSettings
+from glitchprober.profiles.probe import load_probe
 from tests import tiny
 from tests.helpers import finish, load
 from tests.reference import Reference, repeats
@@ -90,7 +90,7 @@ def case(request, tmp_path_factory, tokenizer):
 def test_the_shared_head_runs_only_where_it_is_right(case):
     model, probe, path, _ = case
     rest = torch.arange(5, 45, device=model.device).view(2, 20)
-    assert choose_path(model.module, probe.head_ids, rest) == path
+    assert model.forward.choose_path(probe.head_ids, rest) == path
 
 
 def test_logits_and_gradients_are_the_stock_models(case, monkeypatch):
@@ -101,7 +101,7 @@ def test_logits_and_gradients_are_the_stock_models(case, monkeypatch):
     stock = reference.model(inputs_embeds=inputs).logits[:, -1]
     slope = torch.autograd.grad(stock[:, 7].sum(), inputs)[0][:, -7]
     for path, convolved in {(best, 0), (best, 1000), (COPIED, 0)}:
-        monkeypatch.setattr("engine.model.kernels.onednn.LEAST_CONVOLVED", convolved)
+        monkeypatch.setattr("glitchprober.engine.model.kernels.onednn.LEAST_CONVOLVED", convolved)
         head = PATHS[path](model.module, probe.head_ids)
         logits = head.start(3).advance(rest.to(model.device))
         torch.testing.assert_close(logits.cpu(), stock, atol=1e-3, rtol=1e-3)
@@ -168,7 +168,7 @@ def test_mlp_features_are_the_factors_of_the_stock_models_neurons(case):
 def test_a_scan_and_a_fix_need_no_profile(case, cli, monkeypatch):
     model, _, best, _ = case
     short = TrainingSettings(contexts=2, steps=3, positions=8, working_rate=1e-3)
-    monkeypatch.setattr("engine.fix_request.FixPlan", partial(FixPlan, training=short))
+    monkeypatch.setattr("glitchprober.engine.commands.fix_request.FixPlan", partial(FixPlan, training=short))
     monkeypatch.setattr(losses, "WINDOWS", 1)
     monkeypatch.setattr(scorecard, "real_texts", lambda _: {"prose": ["the way of the word " * 40]})
     monkeypatch.setattr(control, "WORDS", 4)

@@ -5,9 +5,9 @@ import torch
 from accelerate import dispatch_model
 from transformers import AutoModelForCausalLM
 
-from engine.model import hardware, loading
-from engine.model.kernels import fused
-from engine.model.shared_head import SharedHead
+from glitchprober.engine.model import hardware, loading
+from glitchprober.engine.model.kernels import fused
+from glitchprober.engine.model.shared_head import SharedHead
 from tests import tiny
 from tests.helpers import SMALL_BLOCKS, load
 
@@ -69,10 +69,10 @@ def test_a_model_on_two_devices_is_scanned_and_fixed(
     """The CPU stands in for a second card."""
     places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu", "model.rotary_emb": "cpu"}
     places |= {"model.layers.1": 0, "model.norm": 0, "lm_head": 0}
-    speed_up = loading.use_fast_kernels
+    speed_up = loading.store_input_major
     monkeypatch.setattr(
         loading,
-        "use_fast_kernels",
+        "store_input_major",
         lambda module: speed_up(dispatch_model(module, places, main_device="cpu")),
     )
     run = cli.json("scan", copier.folder, *SMALL_BLOCKS, "--fresh", "--device", "cpu")

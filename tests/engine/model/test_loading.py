@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BertConfig, BitsAndBytesConfig, T5Config
 
-from engine.model import hardware
+from glitchprober.engine.model import hardware
 from tests import tiny
 from tests.helpers import edit_json, load, start
 from tests.reference import Reference
@@ -163,9 +163,12 @@ class Hub(BaseHTTPRequestHandler):
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
         elif "tiny/copier" not in path:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
+        elif "/tree/" in path:
+            files = [{"path": f.name, "size": f.stat().st_size} for f in folder.iterdir()]
+            body = json.dumps([f | {"type": "file", "oid": f["path"]} for f in files]).encode()
         elif "/api/" in path:
-            files = [{"rfilename": entry.name} for entry in folder.iterdir()]
-            body = json.dumps({"id": "tiny/copier", "siblings": files}).encode()
+            files = [{"rfilename": f.name, "size": f.stat().st_size} for f in folder.iterdir()]
+            body = json.dumps({"id": "tiny/copier", "sha": commit, "siblings": files}).encode()
         elif file.is_file():
             body, headers["ETag"] = file.read_bytes(), hashlib.sha1(file.read_bytes()).hexdigest()
         else:
@@ -230,6 +233,6 @@ def test_a_download_is_scanned_offline_and_a_new_revision_gets_a_new_run(hub):
 def test_a_download_that_breaks_off_goes_on_with_the_same_command(hub):
     hub.is_flaky = True
     code, _, err = hub.command("scan", "tiny/copier")
-    assert (code, "model.safetensors broke off" in err, "Traceback" in err) == (3, True, False)
+    assert (code, "tiny/copier broke off" in err, "Traceback" in err) == (3, True, False)
     hub.is_flaky = False
     assert hub.command("scan", "tiny/copier")[0] == 0

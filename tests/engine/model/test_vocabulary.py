@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from engine.model.indicator import embedding_indicator
-from engine.model.prompts import compile_probe
-from engine.model.tokens import read_vocabulary
-from profiles.probe import load_probe
+from glitchprober.engine.model.indicator import embedding_indicator
+from glitchprober.engine.probes.prompts import compile_probe
+from glitchprober.engine.model.tokens import read_vocabulary
+from glitchprober.profiles.probe import load_probe
 from tests import tiny
 from tests.helpers import GPT2, PYTHIA, SMOL, load
 from tests.reference import Reference

@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from engine.runs.folder import Run
-from engine.texts import pieces, real_texts
-from profiles.lessons import load_lessons
-from profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, common_words, load_probe
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.data.pieces import pieces
+from glitchprober.engine.repair.real_text import real_texts
+from glitchprober.profiles.repair_prompts import load_repair_prompts
+from glitchprober.profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, common_words, load_probe
 from tests.helpers import EMBEDDINGS, GPT2, change_weights, fail_at_write, scan_into
 from tests.reference import Reference
 
@@ -49,15 +50,15 @@ def test_a_saved_model_reads_and_repeats_the_tokens_and_is_otherwise_the_same(
         assert (rates["before"], rates["after"]) == (0, failed.count(False) / len(failed))
     assert sum(rates["after"] for rates in card["held_out"]) / len(card["held_out"]) >= 0.75
 
-    trial = cli.json("try", gpt2_run, "--id", card["patched"][0])
+    answer = cli.json("try", gpt2_run, "--id", card["patched"][0])
     for side, reference in (("original", original), ("fixed", saved)):
         [reply] = reference.replies(card["probe"], card["patched"][:1])
-        assert trial[side]["reply"].startswith(reply)
-        for sentence in trial["sentences"]:
+        assert answer[side]["reply"].startswith(reply)
+        for sentence in answer["sentences"]:
             ids = torch.tensor([reference.tokenizer.encode("\n" + sentence["text"])])
             written = reference.model.generate(ids, max_new_tokens=12)[0, ids.shape[1] :]
             assert sentence[side] == reference.decode(written)
-    assert len(trial["sentences"]) == 2
+    assert len(answer["sentences"]) == 2
 
     @torch.no_grad()
     def predictions(reference, *pieces):
@@ -105,10 +106,10 @@ def test_a_sentence_is_tokenized_and_near_entries_are_offered(cli, gpt2_run):
 
 
 def test_a_healthy_token_is_left_alone(cli, finished_run):
-    trial = cli.json("try", finished_run, " people")
-    assert (trial["text"], trial["patched"]) == (" people", [])
-    assert trial["original"] == trial["fixed"]
-    assert trial["fixed"]["passed"] is True
+    answer = cli.json("try", finished_run, " people")
+    assert (answer["text"], answer["patched"]) == (" people", [])
+    assert answer["original"] == answer["fixed"]
+    assert answer["fixed"]["passed"] is True
     assert not (finished_run / "fixes").exists()
 
 
@@ -151,7 +152,7 @@ def test_a_failed_save_leaves_nothing_and_resume_completes_it(
     (tmp_path / "out").mkdir()
     command = ("fix", wiped_run, "--save", tmp_path / "out" / "fixed")
     with monkeypatch.context() as patch:
-        patch.setattr("engine.repair.saving._write_note", full_disk)
+        patch.setattr("glitchprober.engine.repair.saving._write_note", full_disk)
         assert cli(*command).code == 3
     assert not any((tmp_path / "out").iterdir())
     card = cli.json("resume")
@@ -184,7 +185,7 @@ def test_a_saved_model_keeps_its_dtype_and_generation_config(
 def test_a_break_at_any_checkpoint_of_a_fix_resumes_to_the_same_scorecard(
     cli, finished_run, monkeypatch
 ):
-    monkeypatch.setattr("engine.repair.fixing.MAX_BLOCK", 4)
+    monkeypatch.setattr("glitchprober.engine.repair.fixing.MAX_BLOCK", 4)
     fields = ("patched", "tokens", "left_alone", "held_out", "harm")
     unbroken = cli.json("fix", finished_run)
     for number in itertools.count(1):
@@ -200,23 +201,23 @@ def test_a_break_at_any_checkpoint_of_a_fix_resumes_to_the_same_scorecard(
     assert not Run(Path(unbroken["run"])).pending_fix.exists()
 
 
-def test_no_probe_is_trained_on_and_no_scored_text_is_held_to():
+def test_no_probe_is_trained_on_and_no_scored_text_gives_contexts():
     def surroundings(spec):
         before, after = spec.template.split(SLOT)
         return before[-1:], after + spec.prefill
 
-    lessons = load_lessons()
+    prompt_file = load_repair_prompts()
     trained, checked = (
         {surroundings(spec) for spec in prompts(True) + prompts(False)}
-        for prompts in (lessons.to_train, lessons.to_check)
+        for prompts in (prompt_file.to_train, prompt_file.to_check)
     )
     assert not trained & checked
     assert not (trained | checked) & {
         surroundings(load_probe(name)) for name in MAIN_PROBES + CONFIRMATION_PROBES
     }
-    held, scored = real_texts("hold"), real_texts("score")
+    contexts, scored = real_texts("contexts"), real_texts("score")
     for kind in ("prose", "code"):
-        assert len(scored[kind]) > 10 and not set(held[kind]) & set(scored[kind])
+        assert len(scored[kind]) > 10 and not set(contexts[kind]) & set(scored[kind])
 
 
 @pytest.mark.parametrize("text", ["word " * 5000, "x" * 9000, "line\n" * 3000])

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.repair.embedding.gate import DRIFT_LIMIT, refusal
-from engine.repair.embedding.input_rows import InputTraining
-from engine.repair.embedding.output_rows import OutputFit
-from engine.runs.scorecards import Measures, TokenScore
+from glitchprober.engine.repair.embedding.gate import DRIFT_LIMIT, refusal
+from glitchprober.engine.repair.embedding.input_rows import InputTraining
+from glitchprober.engine.repair.embedding.output_rows import OutputFit
+from glitchprober.engine.runs.scorecards import Measures, TokenScore
 
 pytestmark = pytest.mark.usefixtures("small_scorecard")
 
@@ -36,9 +36,9 @@ def test_a_working_token_that_would_drift_is_left_alone(cli, finished_run, monke
 
     monkeypatch.setattr(InputTraining, "train", turn_around)
     token = next(row["id"] for row in cli.rows(finished_run) if row["verdict"] == "fragile")
-    trial = cli.json("try", finished_run, "--id", token)
-    assert trial["left_alone"][str(token)].startswith("harm")
-    assert (trial["patched"], trial["fixed"]) == ([], trial["original"])
+    answer = cli.json("try", finished_run, "--id", token)
+    assert answer["left_alone"][str(token)].startswith("harm")
+    assert (answer["patched"], answer["fixed"]) == ([], answer["original"])
 
 
 def test_an_output_row_that_would_intrude_is_left_alone(cli, copier, finished_run, monkeypatch):

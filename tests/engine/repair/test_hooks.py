@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from engine.model.hook_points import HookPoints
-from engine.model.shared_head import SharedHead
-from engine.repair.neurons import Adjustment, NeuronPatch
-from engine.repair.patch import PatchedHead
-from engine.settings import FixSettings
+from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.model.shared_head import SharedHead
+from glitchprober.engine.repair.paper.neurons import Adjustment, NeuronPatch
+from glitchprober.engine.repair.patch import PatchedHead
+from glitchprober.engine.settings import FixSettings
 from tests.helpers import load
 from tests.reference import Reference
 

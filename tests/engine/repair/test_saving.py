@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from engine.check.keep import read_keep_files
-from engine.errors import InputError
-from engine.repair.embedding.patch import NewRows
-from engine.repair.saving import open_checkpoint
-from engine.runs.folder import Run
+from glitchprober.engine.data.keep import read_keep_files
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.repair.embedding.patch import NewRows
+from glitchprober.engine.repair.saving import open_checkpoint
+from glitchprober.engine.runs.folder import Run
 from tests import tiny
 from tests.engine.model.test_architectures import ARCHITECTURES
 from tests.helpers import EMBEDDINGS, change_weights, edit_json, load
@@ -113,7 +113,7 @@ def test_a_checkpoint_whose_rows_are_not_the_loaded_ones_is_refused(own_copier):
 def test_a_saved_folder_keeps_what_the_model_does_not_load(
     cli, own_copier, wiped_token, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("engine.repair.losses.WINDOWS", 2)
+    monkeypatch.setattr("glitchprober.engine.repair.losses.WINDOWS", 2)
     extra = torch.arange(8.0).to(torch.float8_e4m3fn)
     change_weights(own_copier, lambda weights: weights.update({"mtp.fc.weight": extra}))
     edit_json(own_copier / "config.json", rope_theta=10000.0)

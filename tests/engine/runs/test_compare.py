@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from engine.runs.folder import Run
-from engine.runs.results import Results
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
 from tests.helpers import EMBEDDINGS, change_weights
 from tests.reference import Reference
 

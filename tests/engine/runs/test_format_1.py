@@ -50,9 +50,9 @@ def test_it_resumes_with_its_old_meaning(cli, old_run, home):
 
 
 def test_its_patch_can_be_tried_but_the_same_fix_is_done_again(cli, old_run):
-    trial = cli.json("try", old_run, "--id", 719)
-    assert trial["patched"] == trial["outdated"] == [719]
-    assert trial["fixed"] != trial["original"]
+    answer = cli.json("try", old_run, "--id", 719)
+    assert answer["patched"] == answer["outdated"] == [719]
+    assert answer["fixed"] != answer["original"]
 
     cli.json("fix", old_run, "--tokens", "glitch", "--ids", 719)
     assert len(list(old_run.glob("fixes/embedding-*/scorecard.json"))) == 3

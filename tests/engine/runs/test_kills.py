@@ -7,15 +7,15 @@ import shutil
 import time
 from collections import Counter
 
-from engine.repair import fixing, losses, scorecard
-from engine.runs import catalog
-from engine.runs.fixes import finished_fixes
-from gp_tui.cli import execute
+from glitchprober.engine.repair import fixing, losses, scorecard
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.fixes import finished_fixes
+from glitchprober.gp_tui.cli import execute
 from tests.helpers import SMALL_BLOCKS
 
 PROCESSES = multiprocessing.get_context("forkserver")  # which imports torch only once
 PROCESSES.set_forkserver_preload(
-    ["engine.repair.fixing", "engine.crew.leading", "engine.detect.launch"]
+    ["glitchprober.engine.repair.fixing", "glitchprober.engine.distributed.leader", "glitchprober.engine.detect.launch"]
 )
 
 

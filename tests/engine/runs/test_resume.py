@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from engine.progress import Progress
-from engine.runs.folder import Run
+from glitchprober.engine.jobs.progress import Progress
+from glitchprober.engine.runs.folder import Run
 from tests.helpers import COMMAND, SMALL_BLOCKS, fail_at_write, start, wait_until
 
 
@@ -121,7 +121,7 @@ def test_a_resume_uses_the_stored_prompt(cli, own_copier, monkeypatch):
     (own_copier / "chat_template.jinja").write_text(clock)
     command = ("scan", own_copier, "--probe", "paper", "--skip-control")
     stored = Run(interrupt(cli, monkeypatch, *command)).manifest.probe.head_ids
-    monkeypatch.setattr("engine.detect.launch.compile_probe", None)
+    monkeypatch.setattr("glitchprober.engine.detect.launch.compile_probe", None)
     assert cli.json(*command)["probe"]["head_ids"] == stored
 
 

@@ -3,10 +3,10 @@ import json
 import pytest
 import torch
 
-from engine.repair import finetune
-from engine.runs.folder import Run
-from engine.runs.results import Results
-from engine.settings import EvaluationSettings
+from glitchprober.engine.repair.paper import finetune
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import EvaluationSettings
 from tests.helpers import fail_at_write
 
 REDUCED = ("--seeds", "2", "--sample-rate", "0.4", "--components", "8", "--block-size", "256")
@@ -15,7 +15,7 @@ REDUCED = ("--seeds", "2", "--sample-rate", "0.4", "--components", "8", "--block
 @pytest.fixture(autouse=True)
 def short_training(monkeypatch):
     monkeypatch.setattr(finetune, "PAIRS", 24 * finetune.BATCH)
-    monkeypatch.setattr("engine.repair.losses.WINDOWS", 2)
+    monkeypatch.setattr("glitchprober.engine.repair.losses.WINDOWS", 2)
 
 
 def test_a_reduced_evaluation_agrees_with_real_runs_and_resumes(cli, copier, monkeypatch, home):
@@ -55,7 +55,7 @@ def test_a_reduced_evaluation_agrees_with_real_runs_and_resumes(cli, copier, mon
 def test_a_baseline_tests_some_tokens_and_resumes_to_the_same(
     cli, copier, monkeypatch, _finished_run, strategy
 ):
-    monkeypatch.setattr("engine.detect.hunter.RESOLUTION", 3)
+    monkeypatch.setattr("glitchprober.engine.detect.baselines.hunter.RESOLUTION", 3)
     command = ("scan", copier.folder, "--strategy", strategy, "--block-size", "8")
     with monkeypatch.context() as patch:
         fail_at_write(patch, 2)
@@ -112,7 +112,7 @@ def test_the_real_harness_scores_a_local_task(cli, copier, tmp_path, monkeypatch
 
 
 def test_pass_at_5_is_the_harnesss_humaneval_with_five_samples(monkeypatch):
-    from engine.study import tasks
+    from glitchprober.engine.study import tasks
 
     seen = {}
     monkeypatch.setattr("evaluate.load", lambda _: type("Metric", (), {"compute": dict}))

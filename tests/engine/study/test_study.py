@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import wasserstein_distance
 
-from engine.runs.folder import Run
-from engine.study.layers import suggest_layers, wasserstein
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.study.layers import suggest_layers, wasserstein
 from tests.reference import Reference
 
 

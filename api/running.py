@@ -1,0 +1,69 @@
+"""Runs a job for a script or a notebook: a progress bar while it lasts, then a value or an error."""
+
+import sys
+from contextlib import closing
+from typing import TypeVar
+
+from collections.abc import Callable
+
+from tqdm.auto import tqdm
+
+from glitchprober.engine.errors import InputError, JobError
+from glitchprober.engine.escapes import printable
+from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.jobs.progress import Progress, Stage
+from glitchprober.engine.jobs.scheduler import Scheduler
+from glitchprober.engine.steps import Steps
+from glitchprober.gp_tui.text import phrases
+
+T = TypeVar("T")
+DRAW_SECONDS = 0.25
+
+
+def run_job(work: Callable[[Job], Steps[T]], progress: bool) -> T:
+    """The engine thread does the work, so the caller's `no_grad` or autocast has no effect on it."""
+    values: list[T] = []
+
+    def keep_value(job: Job) -> Steps[None]:
+        values.append((yield from work(job)))
+
+    scheduler = Scheduler()
+    job = scheduler.submit(keep_value)
+    try:
+        with closing(ProgressBar(progress)) as bar:
+            while not job.wait(DRAW_SECONDS):
+                bar.show(job.snapshot)
+            bar.show(job.snapshot)
+    finally:  # after Ctrl+C, too, a model in memory is given back before the caller goes on
+        job.stop()
+        job.wait()
+        scheduler.models.clear()
+    if job.snapshot.error:
+        raise (InputError if job.snapshot.bad_input else JobError)(job.snapshot.error)
+    if not values:
+        raise JobError("The job was stopped. The same call carries on from where it was.")
+    return values[0]
+
+
+class ProgressBar:
+    """One bar for the stage at hand. Notes are printed even without it."""
+
+    def __init__(self, is_wanted: bool) -> None:
+        self._bar = tqdm(
+            leave=False,
+            disable=None if is_wanted else True,  # None: only on a terminal or in a notebook
+            bar_format="{desc} {bar}",
+            total=1,
+        )
+        self._notes = 0
+
+    def show(self, progress: Progress) -> None:
+        for note in progress.notes[self._notes :]:
+            tqdm.write(printable(note), file=sys.stderr)
+        self._notes = len(progress.notes)
+        done, total = progress.stages.get(progress.stage, (0, 0))
+        self._bar.n = min(done / total, 1) if total else 0
+        self._bar.set_description_str(phrases.activity(progress))
+
+    def close(self) -> None:
+        self._bar.close()

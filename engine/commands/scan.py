@@ -1,0 +1,72 @@
+"""Scans a model."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+
+from glitchprober.engine.errors import InputError, JobError, NothingToSave
+from glitchprober.engine.model.source import Source, resolve
+from glitchprober.engine.jobs.progress import Progress
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.destination import check_destination, is_saved
+from glitchprober.engine.runs.fixes import Fix, PendingFix
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings, make_settings
+from glitchprober.engine.steps import POLL_SECONDS, Steps
+from glitchprober.engine.records.console import Question
+from glitchprober.engine.jobs.job import Job, Work
+from glitchprober.profiles.probe import SLOT, ProbeSpec, load_probe
+from glitchprober.profiles.reading import typed_path
+
+from glitchprober.engine.commands.existing import Typed, execution_settings, follow, watch
+
+
+def scan(model: str | Source, settings: Settings, fresh: bool, job: Job) -> Steps[Run]:
+    """Starts this scan, or resumes it, follows it or finds it finished."""
+    job.update(model=model if isinstance(model, str) else model.name)
+    spec = load_probe(settings.probe)
+    source = (yield from resolve(model)) if isinstance(model, str) else model
+    run = catalog.run_for(source.name, source.revision, settings, spec, fresh)
+
+    yield from scan_or_follow(run, source, settings, spec, job)
+    return run
+
+
+def scan_or_follow(
+    run: Run, source: Source, settings: Settings, spec: ProbeSpec | None, job: Job
+) -> Steps[None]:
+    """`spec` is the probe to begin with, if the run does not exist yet."""
+    if run.exists() and catalog.scan_is_complete(run):
+        job.update(run=str(run.path))
+        return
+    while not job.own(run):
+        yield from follow(run, job)
+        if run.exists():
+            return (yield from watch(run, job))
+        # The other job ended before it had begun the run. This one may fare better.
+    job.update(stage="load")  # importing torch is the first part of that
+    from glitchprober.engine.distributed.leader import workers_for
+    from glitchprober.engine.detect import launch
+
+    with workers_for(source, settings, job.has_torchrun_helpers) as workers:
+        if spec and not run.exists():
+            yield from launch.begin_scan(run, source, settings, spec, workers, job)
+        else:
+            yield from launch.continue_scan(run, settings, workers, job)
+
+
+def under_torchrun(work: Work, rank: int, job: Job) -> Steps[None]:
+    """Rank 0 does the job. The others help it with any scan that it has to do."""
+    from glitchprober.engine.distributed import work_queue
+    from glitchprober.engine.distributed import worker
+
+    if rank:
+        yield from worker.help_under_torchrun(job)
+    else:
+        job.has_torchrun_helpers = True
+        with closing(work_queue.torchrun_queue()):
+            yield from work(job)
+
+

@@ -1,0 +1,1 @@
+"""One question about a token, answered by the original and the fixed model."""

@@ -1,0 +1,1 @@
+"""The other published ways of choosing which tokens to test."""

@@ -1,0 +1,1 @@
+"""How work is run: the scheduler thread, a job, its progress and the model cache."""

@@ -1,0 +1,1 @@
+"""Asking a model about tokens: prompts, batches, decoding and the control check."""

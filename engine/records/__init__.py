@@ -1,0 +1,1 @@
+"""Plain data that every layer shares. It needs no model and reads no file."""

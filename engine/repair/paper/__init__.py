@@ -1,0 +1,1 @@
+"""The paper's repair and its two baselines."""

@@ -1,0 +1,1 @@
+"""Wording that the commands, the app and the reports share."""
