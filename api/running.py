@@ -1,17 +1,16 @@
 """Runs a job for a script or a notebook: a progress bar while it lasts, then a value or an error."""
 
 import sys
+from collections.abc import Callable
 from contextlib import closing
 from typing import TypeVar
-
-from collections.abc import Callable
 
 from tqdm.auto import tqdm
 
 from glitchprober.engine.errors import InputError, JobError
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.jobs.job import Job
-from glitchprober.engine.jobs.progress import Progress, Stage
+from glitchprober.engine.jobs.progress import Progress
 from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.engine.steps import Steps
 from glitchprober.gp_tui.text import phrases

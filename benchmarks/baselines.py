@@ -10,9 +10,9 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from glitchprober.engine.detect.features import FeatureReader
 from glitchprober.engine.detect.screening import Screening
+from glitchprober.engine.model.hook_points import HookPoints
 from glitchprober.engine.probes.batching import choose_batching
 from glitchprober.engine.probes.decoding import FirstStep
-from glitchprober.engine.model.hook_points import HookPoints
 from glitchprober.engine.probes.passes import logprobs_of
 
 logging.getLogger("ContinuousBatchingLogger").disabled = True

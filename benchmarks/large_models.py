@@ -17,17 +17,16 @@ import torch
 from benchmarks import baselines, stand_in
 from glitchprober.engine.detect import launch
 from glitchprober.engine.detect.scan import Workers
-from glitchprober.engine.records.diagnosis import Diagnosis
 from glitchprober.engine.jobs.model_cache import CachedModel
+from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.engine.model import hardware
 from glitchprober.engine.model.source import Source
+from glitchprober.engine.records.diagnosis import Diagnosis
 from glitchprober.engine.repair import fixing
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.fixes import FixPlan
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import FixSettings, Settings, parse_size
-from glitchprober.engine.jobs.job import Job, Work
-from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.profiles.probe import load_probe
 
 CASES = {  # shape, and what to do besides the scan

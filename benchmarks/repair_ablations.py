@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks.repair_quality import PlantedModel
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.jobs.model_cache import ModelCache
 from glitchprober.engine.repair.embedding.contexts import ContextWriter
 from glitchprober.engine.repair.embedding.input_rows import InputTraining
@@ -25,7 +26,6 @@ from glitchprober.engine.runs.fixes import Fix, FixPlan
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import FixSettings, Settings, TrainingSettings
-from glitchprober.engine.jobs.job import Job
 from tests.helpers import finish
 
 SHAPES = TrainingSettings().shapes

@@ -13,9 +13,9 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from benchmarks import real_text
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.catalog import find_run
 from glitchprober.engine.runs.results import Results
-from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.gp_tui.text import phrases
 
 FEWEST_USES = 3

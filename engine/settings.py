@@ -26,7 +26,14 @@ FeatureKind = Literal["attention", "gate", "data"]
 KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "MLP data"}
 
 # These change how a scan runs and not what it finds, so they never make another run.
-EXECUTION_SETTINGS = {"device", "gpus", "max_memory", "batch_size", "stock_kernels", "trust_remote_code"}
+EXECUTION_SETTINGS = {
+    "device",
+    "gpus",
+    "max_memory",
+    "batch_size",
+    "stock_kernels",
+    "trust_remote_code",
+}
 
 
 def _canonical_ranges(text: str | None) -> str | None:

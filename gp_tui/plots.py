@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from glitchprober.engine.records.vocabulary import Flags, Floats
 from glitchprober.engine.runs.studies import Histogram, Study
 from glitchprober.engine.settings import KIND_NAMES
-from glitchprober.engine.records.vocabulary import Flags, Floats
 
 LEGEND = "· passed  + both  x mostly failed"
 EIGHTHS = " ▏▎▍▌▋▊▉"

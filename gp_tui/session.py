@@ -5,20 +5,19 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from glitchprober.engine.commands.ask import ask
-from glitchprober.engine.commands.fix import fix
-from glitchprober.engine.commands.resume import take_up
-from glitchprober.engine.commands.ask import unload
+from glitchprober.engine.commands.ask import ask, unload
 from glitchprober.engine.commands.existing import watch
+from glitchprober.engine.commands.fix import fix
 from glitchprober.engine.commands.fix_request import FixRequest
+from glitchprober.engine.commands.resume import take_up
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.jobs.progress import Progress
+from glitchprober.engine.jobs.scheduler import Scheduler
+from glitchprober.engine.records.console import Answer, Question
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import EXECUTION_SETTINGS, StudySettings, as_options
 from glitchprober.engine.study.commands import study
-from glitchprober.engine.records.console import Answer, Question
-from glitchprober.engine.jobs.job import Job, Work
-from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.gp_tui.token_index import TokenIndex
 from glitchprober.gp_tui.view import View
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from glitchprober.engine.escapes import visible
-from glitchprober.engine.runs.results import Results
 from glitchprober.engine.records.vocabulary import Flags, Ids, Verdict
+from glitchprober.engine.runs.results import Results
 
 
 def _with_verdict(verdict: Verdict) -> Callable[[Results], Flags]:

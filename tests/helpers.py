@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
+from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.model.loading import fetch_model
 from glitchprober.engine.model.source import resolve
-from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.settings import Settings
 from glitchprober.gp_tui.cli import execute

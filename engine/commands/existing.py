@@ -1,24 +1,14 @@
 """For a run that exists: the settings to go on with, and following another process's job."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from pathlib import Path
+from collections.abc import Mapping
 
-from glitchprober.engine.errors import InputError, JobError, NothingToSave
-from glitchprober.engine.model.source import Source, resolve
-from glitchprober.engine.jobs.progress import Progress
-from glitchprober.engine.runs import catalog
-from glitchprober.engine.runs.destination import check_destination, is_saved
-from glitchprober.engine.runs.fixes import Fix, PendingFix
-from glitchprober.engine.runs.folder import Run
-from glitchprober.engine.runs.results import Results
-from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings, make_settings
-from glitchprober.engine.steps import POLL_SECONDS, Steps
-from glitchprober.engine.records.console import Question
+from glitchprober.engine.errors import InputError, JobError
 from glitchprober.engine.jobs.job import Interrupted, Job
-from glitchprober.profiles.probe import SLOT, ProbeSpec, load_probe
-from glitchprober.profiles.reading import typed_path
+from glitchprober.engine.jobs.progress import Progress
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.settings import Settings, make_settings
+from glitchprober.engine.steps import POLL_SECONDS, Steps
 
 Typed = Mapping[str, object]  # settings as the user gave them
 
@@ -53,5 +43,3 @@ def follow(run: Run, job: Job) -> Steps[None]:
             return
         time.sleep(2 * POLL_SECONDS)
         yield
-
-

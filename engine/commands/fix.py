@@ -1,27 +1,18 @@
 """Repairs a run's tokens."""
 
-import time
-from collections.abc import Callable, Mapping
-from contextlib import closing
 from pathlib import Path
 
-from glitchprober.engine.errors import InputError, JobError, NothingToSave
-from glitchprober.engine.model.source import Source, resolve
-from glitchprober.engine.jobs.progress import Progress
-from glitchprober.engine.runs import catalog
+from glitchprober.engine.commands.existing import Typed, execution_settings, watch
+from glitchprober.engine.commands.fix_request import FixRequest, make_plan
+from glitchprober.engine.errors import InputError, NothingToSave
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.runs.destination import check_destination, is_saved
 from glitchprober.engine.runs.fixes import Fix, PendingFix
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
-from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings, make_settings
-from glitchprober.engine.steps import POLL_SECONDS, Steps
-from glitchprober.engine.records.console import Question
-from glitchprober.engine.jobs.job import Interrupted, Job
-from glitchprober.profiles.probe import SLOT, ProbeSpec, load_probe
+from glitchprober.engine.settings import Settings
+from glitchprober.engine.steps import Steps
 from glitchprober.profiles.reading import typed_path
-
-from glitchprober.engine.commands.existing import Typed, execution_settings, follow, watch
-from glitchprober.engine.commands.fix_request import FixRequest, make_plan
 
 
 def fix(run: Run, request: FixRequest, execution: Typed, job: Job) -> Steps[Fix]:

@@ -9,11 +9,11 @@ from pathlib import Path
 from glitchprober.engine.data.keep import read_keep_files
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.source import resolve
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.fixes import FixPlan, tokens_to_fix
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import FixSettings, expand_ranges
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.records.vocabulary import Verdict
 
 NAMED = 5  # ids in a message, for each reason
 LONGEST_MEANING = 2000  # characters

@@ -1,28 +1,17 @@
 """Goes on with whatever a run left unfinished."""
 
-import time
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from pathlib import Path
-
-from glitchprober.engine.errors import InputError, JobError, NothingToSave
-from glitchprober.engine.model.source import Source, resolve
-from glitchprober.engine.jobs.progress import Progress
-from glitchprober.engine.runs import catalog
-from glitchprober.engine.runs.destination import check_destination, is_saved
-from glitchprober.engine.runs.fixes import Fix, PendingFix
-from glitchprober.engine.runs.folder import Run
-from glitchprober.engine.runs.results import Results
-from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings, make_settings
-from glitchprober.engine.steps import POLL_SECONDS, Steps
-from glitchprober.engine.records.console import Question
-from glitchprober.engine.jobs.job import Interrupted, Job
-from glitchprober.profiles.probe import SLOT, ProbeSpec, load_probe
-from glitchprober.profiles.reading import typed_path
-
-from glitchprober.engine.commands.existing import Typed, execution_settings, follow, watch
+from glitchprober.engine.commands.existing import Typed, execution_settings
 from glitchprober.engine.commands.fix import fix_or_follow
 from glitchprober.engine.commands.scan import scan, scan_or_follow
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.model.source import Source
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.fixes import PendingFix
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import EXECUTION_SETTINGS, make_settings
+from glitchprober.engine.steps import Steps
 
 
 def resume(run: Run, execution: Typed, job: Job) -> Steps[None]:
@@ -49,5 +38,3 @@ def take_up(target: str, typed: Typed, fresh: bool, job: Job) -> Steps[None]:
         )
     else:
         yield from resume(run, typed, job)
-
-

@@ -1,26 +1,15 @@
 """Scans a model."""
 
-import time
-from collections.abc import Callable, Mapping
 from contextlib import closing
-from pathlib import Path
 
-from glitchprober.engine.errors import InputError, JobError, NothingToSave
-from glitchprober.engine.model.source import Source, resolve
-from glitchprober.engine.jobs.progress import Progress
-from glitchprober.engine.runs import catalog
-from glitchprober.engine.runs.destination import check_destination, is_saved
-from glitchprober.engine.runs.fixes import Fix, PendingFix
-from glitchprober.engine.runs.folder import Run
-from glitchprober.engine.runs.results import Results
-from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings, make_settings
-from glitchprober.engine.steps import POLL_SECONDS, Steps
-from glitchprober.engine.records.console import Question
+from glitchprober.engine.commands.existing import follow, watch
 from glitchprober.engine.jobs.job import Job, Work
-from glitchprober.profiles.probe import SLOT, ProbeSpec, load_probe
-from glitchprober.profiles.reading import typed_path
-
-from glitchprober.engine.commands.existing import Typed, execution_settings, follow, watch
+from glitchprober.engine.model.source import Source, resolve
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.settings import Settings
+from glitchprober.engine.steps import Steps
+from glitchprober.profiles.probe import ProbeSpec, load_probe
 
 
 def scan(model: str | Source, settings: Settings, fresh: bool, job: Job) -> Steps[Run]:
@@ -47,8 +36,8 @@ def scan_or_follow(
             return (yield from watch(run, job))
         # The other job ended before it had begun the run. This one may fare better.
     job.update(stage="load")  # importing torch is the first part of that
-    from glitchprober.engine.distributed.leader import workers_for
     from glitchprober.engine.detect import launch
+    from glitchprober.engine.distributed.leader import workers_for
 
     with workers_for(source, settings, job.has_torchrun_helpers) as workers:
         if spec and not run.exists():
@@ -59,8 +48,7 @@ def scan_or_follow(
 
 def under_torchrun(work: Work, rank: int, job: Job) -> Steps[None]:
     """Rank 0 does the job. The others help it with any scan that it has to do."""
-    from glitchprober.engine.distributed import work_queue
-    from glitchprober.engine.distributed import worker
+    from glitchprober.engine.distributed import work_queue, worker
 
     if rank:
         yield from worker.help_under_torchrun(job)
@@ -68,5 +56,3 @@ def under_torchrun(work: Work, rank: int, job: Job) -> Steps[None]:
         job.has_torchrun_helpers = True
         with closing(work_queue.torchrun_queue()):
             yield from work(job)
-
-

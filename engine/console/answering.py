@@ -4,22 +4,29 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from glitchprober.engine.model.forward import require_finite
-from glitchprober.engine.probes.prompts import compile_probe, encode_tail
-from glitchprober.engine.model.tokens import decode
-from glitchprober.engine.records.probe import Probe, judge
-from glitchprober.engine.repair.fixing import METHODS
 from glitchprober.engine.console.lookup import look_up
+from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.model.forward import require_finite
+from glitchprober.engine.model.tokens import decode
+from glitchprober.engine.probes.prompts import compile_probe, encode_tail
+from glitchprober.engine.records.console import Answer, Question, Sentence, Side
+from glitchprober.engine.records.probe import Probe, judge
+from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.engine.repair.fixing import METHODS
 from glitchprober.engine.repair.method import Method
 from glitchprober.engine.repair.patch import Patch, PatchedHead
 from glitchprober.engine.repair.setup import RepairSetup
-from glitchprober.engine.runs.fixes import METHOD_VERSION, Fix, FixPlan, Repair, finished_fixes, kept_text
+from glitchprober.engine.runs.fixes import (
+    METHOD_VERSION,
+    Fix,
+    FixPlan,
+    Repair,
+    finished_fixes,
+    kept_text,
+)
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import FixSettings, Settings
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.records.console import Answer, Question, Sentence, Side
-from glitchprober.engine.records.vocabulary import Verdict
-from glitchprober.engine.jobs.job import Job
 from glitchprober.profiles.probe import ProbeSpec
 
 SENTENCES = (("Yesterday I read about", " and it was"), ("The best thing about", " is that"))
@@ -29,7 +36,12 @@ Show = Callable[[Answer], None]
 
 
 def answer(
-    results: Results, question: Question, spec: ProbeSpec | None, execution: Settings, show: Show, job: Job
+    results: Results,
+    question: Question,
+    spec: ProbeSpec | None,
+    execution: Settings,
+    show: Show,
+    job: Job,
 ) -> Steps[None]:
     """`spec` is the probe to ask with, if it is not one of the run's own."""
     model = yield from job.models.load_for_run(results.run, execution, job)

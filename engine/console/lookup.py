@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Callable
 
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.records.console import Answer, Question
 from glitchprober.engine.runs.results import Results
-from glitchprober.engine.records.console import Question, Answer
 
 MOST_TOKENS = 256
 NEAREST = 5
@@ -27,7 +27,9 @@ def look_up(question: Question, results: Results, encode: Callable[[str], list[i
         if entry == text and vocabulary.reasons.get(token) != "partial-utf8"
     ]
     if entries:  # by id, since encoding the text may yield other tokens
-        return Answer(text=text, ids=[min(entries, key=lambda token: vocabulary.unreachable[token])])
+        return Answer(
+            text=text, ids=[min(entries, key=lambda token: vocabulary.unreachable[token])]
+        )
     ids = encode(text[: 100 * MOST_TOKENS])
     if not 0 < len(ids) <= MOST_TOKENS or max(ids) >= len(vocabulary):
         raise InputError(

@@ -6,10 +6,10 @@ from pathlib import Path
 from glitchprober.engine.data.chat import ChatTemplate
 from glitchprober.engine.data.files import files_in, read_file
 from glitchprober.engine.data.passage import Unreadable, require_utf8
+from glitchprober.engine.data.pieces import pieces
 from glitchprober.engine.data.records import Records
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.runs.folder import Run
-from glitchprober.engine.data.pieces import pieces
 
 MOST_CHARACTERS = 64 << 20
 

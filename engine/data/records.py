@@ -6,7 +6,14 @@ from functools import lru_cache
 from typing import Any
 
 from glitchprober.engine.data.chat import ChatTemplate
-from glitchprober.engine.data.passage import BODY, LONGEST_VALUE, TOO_LONG, Passage, Unreadable, stretch
+from glitchprober.engine.data.passage import (
+    BODY,
+    LONGEST_VALUE,
+    TOO_LONG,
+    Passage,
+    Unreadable,
+    stretch,
+)
 
 INDEX = re.compile(r"\[[0-9]+\]")
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from glitchprober.engine.detect.screening import Screening, as_tensors
 from glitchprober.engine.detect.strategies import STRATEGIES
 from glitchprober.engine.detect.svm import FOLDS, Svm, cross_validated_scores, screening_threshold
+from glitchprober.engine.records.vocabulary import Flags, Floats
 from glitchprober.engine.runs.folder import Arrays, chunk, pack
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.steps import Steps, in_background, result_of
-from glitchprober.engine.records.vocabulary import Flags, Floats
 
 # Each part's weight in a feature set. Parts are first brought to the same total variance, so that
 # one number can count for as much as a whole projection.

@@ -3,25 +3,25 @@
 import time
 from functools import partial
 
-from glitchprober.engine.probes.control import ControlCheck, control_words
 from glitchprober.engine.detect.features import FeatureReader, available_features
-from glitchprober.engine.detect.scan import Workers, Scan
+from glitchprober.engine.detect.scan import Scan, Workers
 from glitchprober.engine.detect.screening import Screening
 from glitchprober.engine.detect.strategies import STRATEGIES, block_size, chosen_ids, plan_blocks
 from glitchprober.engine.diagnose.checkup import Examination, warm_up
 from glitchprober.engine.diagnose.examiner import Examiner
-from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.model.hook_points import HookPoints
 from glitchprober.engine.model.loading import LanguageModel
-from glitchprober.engine.probes.prompts import compile_probe, encode_head
 from glitchprober.engine.model.source import Source
 from glitchprober.engine.model.tokens import read_vocabulary
+from glitchprober.engine.probes.control import ControlCheck, control_words
+from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.probes.prompts import compile_probe, encode_head
 from glitchprober.engine.records.probe import Probe
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.manifest import Manifest
 from glitchprober.engine.settings import KIND_NAMES, Settings, expand_ranges
 from glitchprober.engine.steps import Steps, in_background
-from glitchprober.engine.jobs.job import Job
 from glitchprober.profiles.model import default_key_layers
 from glitchprober.profiles.probe import ProbeSpec, load_probe
 

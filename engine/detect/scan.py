@@ -9,17 +9,17 @@ from glitchprober.engine.detect.pace import Pace
 from glitchprober.engine.detect.screening import Screening
 from glitchprober.engine.detect.strategies import STRATEGIES, Search, block_size, chosen_ids
 from glitchprober.engine.diagnose.examiner import Examiner, confirm
-from glitchprober.engine.records.diagnosis import Diagnosis
 from glitchprober.engine.errors import JobError
-from glitchprober.engine.probes.decoding import Decoder, FirstStep, Outcome, Screen
-from glitchprober.engine.model.hardware import used_memory
 from glitchprober.engine.jobs.progress import Exchange, Reporter
+from glitchprober.engine.model.hardware import used_memory
+from glitchprober.engine.probes.decoding import Decoder, FirstStep, Outcome, Screen
+from glitchprober.engine.records.diagnosis import Diagnosis
+from glitchprober.engine.records.vocabulary import Flags, Ids, Verdict
 from glitchprober.engine.runs.folder import Arrays, Run, chunk, pack
 from glitchprober.engine.runs.manifest import Block, BlockStage
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import Settings
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.records.vocabulary import Flags, Ids, Verdict
 
 RECENT = 12
 

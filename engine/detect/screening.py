@@ -7,8 +7,8 @@ from torch import Tensor
 
 from glitchprober.engine.detect.features import FeatureReader, first_step_logprobs
 from glitchprober.engine.detect.pca import Pca
-from glitchprober.engine.probes.decoding import FirstStep
 from glitchprober.engine.model.forward import require_finite
+from glitchprober.engine.probes.decoding import FirstStep
 from glitchprober.engine.runs.folder import Arrays, Run, chunk
 
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+from torch import Tensor
 
+from glitchprober.engine.detect.baselines import hunter
 from glitchprober.engine.model.hardware import block_flops
 from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.records.vocabulary import Flags, Ids, Vocabulary
 from glitchprober.engine.runs.manifest import Block, BlockStage
 from glitchprober.engine.settings import Settings, StrategyName, expand_ranges
-from glitchprober.engine.records.vocabulary import Flags, Ids, Vocabulary
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.detect.baselines import hunter
-from torch import Tensor
 
 MOST_SAMPLED = 5120  # the time to fit an SVM grows with the square of this
 
@@ -45,7 +45,11 @@ def least_trained(vocabulary: Vocabulary, ids: Ids, seed: int) -> Ids:
 
 
 STRATEGIES: dict[StrategyName, Strategy] = {
-    "full": Strategy(suspects_first=True, feature_sets=("extended", "no-logprob", "paper"), most_sampled=MOST_SAMPLED),
+    "full": Strategy(
+        suspects_first=True,
+        feature_sets=("extended", "no-logprob", "paper"),
+        most_sampled=MOST_SAMPLED,
+    ),
     "paper": Strategy(feature_sets=("paper",), flagged_only=True),
     "exhaustive": Strategy(),
     "random": Strategy(candidates=random_half),

@@ -9,8 +9,8 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.svm import SVC
 from torch import Tensor
 
-from glitchprober.engine.settings import Settings
 from glitchprober.engine.records.vocabulary import Flags, Floats
+from glitchprober.engine.settings import Settings
 
 FOLDS = 3
 RECALL_WEIGHT = 4  # the F-score's beta

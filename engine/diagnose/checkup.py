@@ -5,19 +5,19 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from glitchprober.engine.records import findings
 from glitchprober.engine.diagnose import intrusion, stopping, tokenizer_fit
 from glitchprober.engine.diagnose.control_tokens import examine_control_tokens
 from glitchprober.engine.diagnose.examiner import Examiner
 from glitchprober.engine.diagnose.running_text import COMES_BACK
 from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, WRITES_ABOVE
-from glitchprober.engine.records.diagnosis import Cause, Checkup, Diagnosis, Finding
 from glitchprober.engine.errors import InputError, JobError
-from glitchprober.engine.probes.decoding import Decoder
-from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.jobs.progress import Reporter
-from glitchprober.engine.steps import Steps
+from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.records import findings
+from glitchprober.engine.records.diagnosis import Cause, Checkup, Diagnosis, Finding
 from glitchprober.engine.records.vocabulary import Vocabulary
+from glitchprober.engine.steps import Steps
 
 CONTROL_WORDS = 10
 FIT_SHARE = 0.7  # of those, for a test to be used

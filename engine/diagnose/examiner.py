@@ -5,14 +5,14 @@ from itertools import chain
 
 from glitchprober.engine.diagnose.row_hints import RowHints
 from glitchprober.engine.diagnose.running_text import Return, RunningText, enough
+from glitchprober.engine.diagnose.spelling import Speller
 from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, WRITES_ABOVE, SpellingTest
-from glitchprober.engine.records.diagnosis import Cause, Checkup, Diagnosis
+from glitchprober.engine.model.tokens import encode
 from glitchprober.engine.probes.decoding import Decoder, Outcome
 from glitchprober.engine.probes.passes import Passes
-from glitchprober.engine.model.tokens import encode
-from glitchprober.engine.diagnose.spelling import Speller
-from glitchprober.engine.steps import Steps
+from glitchprober.engine.records.diagnosis import Cause, Checkup, Diagnosis
 from glitchprober.engine.records.vocabulary import Vocabulary
+from glitchprober.engine.steps import Steps
 
 # For a row that looks like noise: its slope, reading and writing together. Noise has 0 ± 2.5.
 TRAINED_ABOVE = 7.0

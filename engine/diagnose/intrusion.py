@@ -6,10 +6,10 @@ from torch import Tensor
 
 from glitchprober.engine.model.forward import require_finite
 from glitchprober.engine.model.loading import LanguageModel
-from glitchprober.engine.probes.prompts import encode_head, encode_tail
 from glitchprober.engine.model.rows import Head
-from glitchprober.engine.steps import Steps
+from glitchprober.engine.probes.prompts import encode_head, encode_tail
 from glitchprober.engine.records.vocabulary import Floats
+from glitchprober.engine.steps import Steps
 from glitchprober.profiles.diagnosis import load_texts
 
 PASSAGE_TOKENS = 56  # at most

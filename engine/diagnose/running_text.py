@@ -13,8 +13,8 @@ from torch import Tensor
 from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.probes.passes import Passes, Prompt, logprobs_of
 from glitchprober.engine.probes.prompts import encode_head, encode_tail
-from glitchprober.engine.steps import Steps
 from glitchprober.engine.records.vocabulary import Vocabulary
+from glitchprober.engine.steps import Steps
 from glitchprober.profiles.diagnosis import Carrier, load_carriers
 
 # The probability at which a token's own id has come back. A row that looks untrained has to do

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from glitchprober.engine.diagnose.spelling import Speller
 from glitchprober.engine.probes.passes import Passes, Prompt
 from glitchprober.engine.records.probe import Probe
-from glitchprober.engine.diagnose.spelling import Speller
-from glitchprober.engine.steps import Steps
 from glitchprober.engine.records.vocabulary import Vocabulary
+from glitchprober.engine.steps import Steps
 
 # Where sound and damaged rows part on planted faults.
 READS_ABOVE, WRITES_ABOVE = 1.7, 2.5

@@ -4,14 +4,14 @@ from collections import Counter
 
 import torch
 
-from glitchprober.engine.records.diagnosis import StopReply, Finding
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.forward import require_finite
 from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.model.markers import id_list
-from glitchprober.engine.probes.prompts import chat_prompt, encode_head
 from glitchprober.engine.model.rows import Rows
 from glitchprober.engine.model.tokens import decode, label
+from glitchprober.engine.probes.prompts import chat_prompt, encode_head
+from glitchprober.engine.records.diagnosis import Finding, StopReply
 from glitchprober.engine.steps import Steps
 from glitchprober.profiles.diagnosis import load_texts
 

@@ -1,10 +1,10 @@
 """Whether a tokenizer works, and fits the model that it comes with."""
 
-from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.engine.escapes import quoted
 from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.model.markers import id_list
 from glitchprober.engine.model.tokens import decode, encode, label
+from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.profiles.diagnosis import load_texts
 
 

@@ -10,9 +10,16 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from glitchprober.engine.distributed.work_queue import WAIT_SECONDS, WorkQueue, WorkOrder, file_queue, on_card, torchrun_queue
 from glitchprober.engine.detect.scan import Workers
 from glitchprober.engine.detect.strategies import STRATEGIES
+from glitchprober.engine.distributed.work_queue import (
+    WAIT_SECONDS,
+    WorkOrder,
+    WorkQueue,
+    file_queue,
+    on_card,
+    torchrun_queue,
+)
 from glitchprober.engine.errors import InputError, JobError
 from glitchprober.engine.model.source import Source
 from glitchprober.engine.runs.folder import Run
@@ -21,7 +28,9 @@ from glitchprober.engine.steps import Steps
 
 
 class _Leader(Workers):
-    def __init__(self, queue: WorkQueue, first: WorkOrder, helpers: list[subprocess.Popen[bytes]]) -> None:
+    def __init__(
+        self, queue: WorkQueue, first: WorkOrder, helpers: list[subprocess.Popen[bytes]]
+    ) -> None:
         self._queue, self._order, self._helpers = queue, first, helpers
         queue.post(first)
 

@@ -8,13 +8,18 @@ from pathlib import Path
 
 from torch.distributed import DistError
 
-from glitchprober.engine.distributed.work_queue import WorkQueue, file_queue, on_card, torchrun_queue
 from glitchprober.engine.detect import launch
+from glitchprober.engine.distributed.work_queue import (
+    WorkQueue,
+    file_queue,
+    on_card,
+    torchrun_queue,
+)
 from glitchprober.engine.errors import first_line
+from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.steps import Steps, in_background
-from glitchprober.engine.jobs.job import Job, Work
-from glitchprober.engine.jobs.scheduler import Scheduler
 
 
 def help_under_torchrun(job: Job) -> Steps[None]:

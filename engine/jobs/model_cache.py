@@ -37,7 +37,9 @@ class ModelCache:
     def __init__(self, cached: CachedModel | None = None) -> None:
         self.cached = cached
 
-    def load(self, source: Source, settings: Settings, reporter: Reporter) -> Steps["LanguageModel"]:
+    def load(
+        self, source: Source, settings: Settings, reporter: Reporter
+    ) -> Steps["LanguageModel"]:
         from glitchprober.engine.model import hardware
         from glitchprober.engine.model.loading import fetch_model
 
@@ -57,7 +59,9 @@ class ModelCache:
         )
         return model
 
-    def load_for_run(self, run: Run, settings: Settings, reporter: Reporter) -> Steps["LanguageModel"]:
+    def load_for_run(
+        self, run: Run, settings: Settings, reporter: Reporter
+    ) -> Steps["LanguageModel"]:
         """The very model that the run was made with, in the run's dtype."""
         manifest = run.manifest
         source = Source(manifest.model, manifest.revision)

@@ -7,13 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    hf_hub_download,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import HfHubHTTPError
 from tqdm import tqdm
 
 from glitchprober.engine.errors import InputError, JobError, first_line
-from glitchprober.engine.model.source import Source, hub_refusal, model_files
 from glitchprober.engine.jobs.progress import Reporter, gigabytes
+from glitchprober.engine.model.source import Source, hub_refusal, model_files
 from glitchprober.engine.steps import Steps, in_background, result_of
 
 # tqdm's default lock starts a helper process, which fails once an app has replaced stderr.
@@ -78,7 +84,8 @@ def _silent_bars(opened: "list[tqdm[Any]]") -> Any:
 
     class SilentBar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"file": io.StringIO(), "disable": False})
+            options.update(file=io.StringIO(), disable=False)
+            super().__init__(*arguments, **options)
             opened.append(self)
 
     return SilentBar

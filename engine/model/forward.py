@@ -39,7 +39,9 @@ class Forward:
             self.kernels.turn_on()
             weight = next(model.parameters())
             if weight.is_cuda and not triton_for(weight):
-                self._note("Triton cannot start here, so slower kernels run. It needs a C compiler.")
+                self._note(
+                    "Slower kernels run, since Triton cannot start. It needs a C compiler."
+                )
 
     def tell(self, listener: Callable[[str], None]) -> None:
         """Of each kernel that is given up, so far and from now on."""
@@ -74,7 +76,7 @@ class Forward:
             expected = self._model(input_ids=whole, use_cache=False, logits_to_keep=1).logits[:, -1]
         require_finite(expected.amax(-1))
         while True:
-            faults = []
+            faults: list[str] = []
             for name in self._paths:
                 fault = self._fault(name, head_ids, rest, expected)
                 if fault is None:

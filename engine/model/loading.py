@@ -1,7 +1,6 @@
 """Loads a causal language model, after saying what it needs and checking that it fits."""
 
 import gc
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -22,6 +20,7 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 
 from glitchprober.engine.errors import InputError, first_line
+from glitchprober.engine.jobs.progress import Reporter, gigabytes
 from glitchprober.engine.model import hardware
 from glitchprober.engine.model.adapter import embedding_scale, load_adapter
 from glitchprober.engine.model.download import download
@@ -29,7 +28,6 @@ from glitchprober.engine.model.forward import Forward, context_length
 from glitchprober.engine.model.kernels.onednn import store_input_major
 from glitchprober.engine.model.markers import Markers, read_markers
 from glitchprober.engine.model.source import Source
-from glitchprober.engine.jobs.progress import Reporter, gigabytes
 from glitchprober.engine.settings import DtypeName, Settings, parse_size
 from glitchprober.engine.steps import Steps
 
@@ -143,7 +141,10 @@ def _load(
 ) -> LanguageModel:
     adapter = None if source.base is source else Path(source.name)
     with explained(source):
-        local: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code, "local_files_only": True}
+        local: dict[str, Any] = {
+            "trust_remote_code": settings.trust_remote_code,
+            "local_files_only": True,
+        }
         tokenizer = AutoTokenizer.from_pretrained(
             adapter if adapter and any(adapter.glob("tokenizer*")) else folder,
             mistral_format=False,  # or the class would depend on what else is installed

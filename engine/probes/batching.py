@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from glitchprober.engine.errors import JobError
 from glitchprober.engine.model.hardware import is_out_of_memory
-from glitchprober.engine.steps import Steps, T
 from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.model.rows import Head
 from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.steps import Steps, T
 
 # Positions in a pass beyond which the device gets no faster. A CPU gets slower, as activations
 # outgrow its caches.

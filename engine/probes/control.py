@@ -4,12 +4,18 @@ import re
 from collections.abc import Callable
 
 from glitchprober.engine.errors import InputError
-from glitchprober.engine.probes.decoding import Decoder
 from glitchprober.engine.jobs.progress import Reporter
+from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.records.vocabulary import Vocabulary
 from glitchprober.engine.runs.manifest import Control
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.records.vocabulary import Vocabulary
-from glitchprober.profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, ProbeSpec, common_words, load_probe
+from glitchprober.profiles.probe import (
+    CONFIRMATION_PROBES,
+    MAIN_PROBES,
+    ProbeSpec,
+    common_words,
+    load_probe,
+)
 
 WORDS = 100
 FEWEST_WORDS = 20

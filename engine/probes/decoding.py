@@ -8,14 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from glitchprober.engine.errors import JobError
-from glitchprober.engine.probes.batching import choose_batching, retry_with_less
 from glitchprober.engine.model.forward import require_finite
-from glitchprober.engine.model.hardware import is_out_of_memory
 from glitchprober.engine.model.loading import LanguageModel
-from glitchprober.engine.probes.passes import logprobs_of
 from glitchprober.engine.model.rows import Head, Rows
 from glitchprober.engine.model.tokens import decode
+from glitchprober.engine.probes.batching import choose_batching, retry_with_less
+from glitchprober.engine.probes.passes import logprobs_of
 from glitchprober.engine.records.probe import Probe, judge
 from glitchprober.engine.steps import Steps
 

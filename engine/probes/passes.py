@@ -8,12 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from glitchprober.engine.errors import JobError
-from glitchprober.engine.probes.batching import retry_with_less, rows_per_pass
 from glitchprober.engine.model.forward import require_finite
-from glitchprober.engine.model.hardware import is_out_of_memory
 from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.model.rows import Head
+from glitchprober.engine.probes.batching import retry_with_less, rows_per_pass
 from glitchprober.engine.steps import Steps
 
 CACHED_LOGITS = 1 << 18  # that a CPU normalises without leaving its cache

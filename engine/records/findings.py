@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import get_args
 
-from glitchprober.engine.records.diagnosis import Cause, Finding, FindingKind
 from glitchprober.engine.escapes import quoted
+from glitchprober.engine.records.diagnosis import Cause, Finding, FindingKind
 from glitchprober.engine.records.vocabulary import Vocabulary
 
 NAMED = 8  # tokens in a message

@@ -3,23 +3,23 @@
 import time
 from pathlib import Path
 
-from glitchprober.engine.errors import JobError, NothingToSave
-from glitchprober.engine.model.hardware import block_flops, is_out_of_memory, used_memory
+from glitchprober.engine.errors import NothingToSave
+from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.jobs.model_cache import require_unchanged
+from glitchprober.engine.model.hardware import block_flops, used_memory
 from glitchprober.engine.probes.batching import retry_with_less
 from glitchprober.engine.repair import saving
-from glitchprober.engine.repair.paper.activation import ActivationMethod, RuleMethod
 from glitchprober.engine.repair.embedding.method import EmbeddingMethod
-from glitchprober.engine.repair.paper.finetune import FinetuneMethod
 from glitchprober.engine.repair.method import Method
+from glitchprober.engine.repair.paper.activation import ActivationMethod, RuleMethod
+from glitchprober.engine.repair.paper.finetune import FinetuneMethod
 from glitchprober.engine.repair.scorecard import score
-from glitchprober.engine.repair.split.method import SplitMethod
 from glitchprober.engine.repair.setup import RepairSetup
-from glitchprober.engine.jobs.model_cache import require_unchanged
+from glitchprober.engine.repair.split.method import SplitMethod
 from glitchprober.engine.runs.fixes import Fix, FixPlan, Repair
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import MethodName, Settings
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.jobs.job import Job
 
 METHODS: dict[MethodName, type[Method]] = {
     "embedding": EmbeddingMethod,

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from glitchprober.engine.errors import InputError
-from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.model.tokens import decode
-from glitchprober.engine.repair.streams import Stream
+from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.repair.patch import Patch, PatchedHead
 from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.repair.streams import Stream
 from glitchprober.engine.runs.scorecards import Harm
 from glitchprober.engine.steps import Steps
 from glitchprober.profiles.probe import SLOT, ProbeSpec

@@ -5,15 +5,15 @@ import time
 import numpy as np
 
 from glitchprober.engine.records.probe import Probe
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.repair import losses
 from glitchprober.engine.repair.method import Method
 from glitchprober.engine.repair.patch import Patch
+from glitchprober.engine.repair.real_text import real_texts
 from glitchprober.engine.repair.setup import RepairSetup
 from glitchprober.engine.runs.fixes import Repair
 from glitchprober.engine.runs.scorecards import Harm, LeftAlone, PassRates, Scorecard
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.repair.real_text import real_texts
-from glitchprober.engine.records.vocabulary import Verdict
 
 NORMAL_TOKENS = 200
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.model.tokens import encode
-from glitchprober.engine.runs.folder import Arrays
 from glitchprober.engine.records.vocabulary import Ids
+from glitchprober.engine.runs.folder import Arrays
 
 BEFORE, AFTER = 10, 3  # tokens of a context on each side
 

@@ -13,9 +13,9 @@ from platformdirs import user_data_path
 
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.progress import Progress, State
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.folder import Run, chunk, unpack
 from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings
-from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.profiles.probe import ProbeSpec
 from glitchprober.profiles.reading import typed_path
 

@@ -7,9 +7,9 @@ from typing import get_args
 import numpy as np
 
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.records.vocabulary import Flags, Ids
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import TokenGroup
-from glitchprober.engine.records.vocabulary import Flags, Ids
 
 # A lead of the chosen token over the next, in nats, that rounding alone can reverse.
 NEAR_TIE = {"float32": 0.01, "float16": 0.25, "bfloat16": 1.0}

@@ -9,10 +9,10 @@ from typing import BinaryIO
 
 import orjson
 
-from glitchprober.engine.records.diagnosis import Diagnosis
 from glitchprober.engine.escapes import visible
-from glitchprober.engine.runs.results import Results
+from glitchprober.engine.records.diagnosis import Diagnosis
 from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.engine.runs.results import Results
 
 # What a spreadsheet would run as a formula, turn into a number, date or truth value, or trim.
 _NOT_READ_AS_TEXT = re.compile(

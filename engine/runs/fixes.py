@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from pydantic import BaseModel
 
+from glitchprober.engine.records.vocabulary import Floats
 from glitchprober.engine.runs.folder import Run, pack, unpack
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.runs.scorecards import Scorecard, StoredSettings, TokenScore
 from glitchprober.engine.settings import FixSettings, TrainingSettings, expand_ranges
-from glitchprober.engine.records.vocabulary import Floats
 
 METHOD_VERSION = 2  # part of a fix's name, so that an older method's results are never reused
 # A repair's fields that are stored as arrays, with the names of their ids and their values.

@@ -16,8 +16,8 @@ from pydantic import BaseModel, ValidationError
 
 from glitchprober.engine.errors import InputError, JobError
 from glitchprober.engine.jobs.progress import Progress
-from glitchprober.engine.runs.manifest import FORMAT_VERSION, KIND, Manifest
 from glitchprober.engine.records.vocabulary import Vocabulary
+from glitchprober.engine.runs.manifest import FORMAT_VERSION, KIND, Manifest
 
 Arrays = dict[str, NDArray[Any]]
 Record = TypeVar("Record", bound=BaseModel)

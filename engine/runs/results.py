@@ -7,16 +7,16 @@ from typing import get_args
 import numpy as np
 from pydantic import BaseModel
 
+from glitchprober.engine.jobs.progress import Progress, State
 from glitchprober.engine.records import findings
 from glitchprober.engine.records.diagnosis import Cause, Diagnosis, Finding
 from glitchprober.engine.records.probe import Probe, judge
-from glitchprober.engine.jobs.progress import Progress, State
+from glitchprober.engine.records.vocabulary import Flags, Floats, Ids, Verdict
 from glitchprober.engine.runs.catalog import named_counts, state_of
 from glitchprober.engine.runs.folder import Run, chunk, unpack
 from glitchprober.engine.runs.manifest import BlockStage
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.settings import TokenGroup
-from glitchprober.engine.records.vocabulary import Flags, Floats, Ids, Verdict
 
 
 @dataclass(frozen=True)

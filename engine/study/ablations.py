@@ -11,14 +11,14 @@ from pydantic import BaseModel
 from glitchprober.engine.detect.classifier import obstacle_to_fitting
 from glitchprober.engine.detect.strategies import draw_sample
 from glitchprober.engine.detect.svm import Svm
+from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.records.vocabulary import Floats
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.runs.studies import Row
 from glitchprober.engine.settings import Settings
 from glitchprober.engine.steps import Steps, in_background, result_of
 from glitchprober.engine.study.projections import MOST_COMPONENTS, NO_PCA, Projections, Variant
-from glitchprober.engine.records.vocabulary import Floats
-from glitchprober.engine.jobs.job import Job
 
 SVM_SETTINGS = ((0.1, 2), (0.5, 2), (0.5, 3), (1.0, 3))  # C, degree
 SAMPLE_RATES = (0.1, 0.2, 0.3, 0.5, 0.7)

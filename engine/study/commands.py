@@ -2,15 +2,14 @@
 
 from importlib.util import find_spec
 
-from glitchprober.engine.commands.existing import Typed
-from glitchprober.engine.commands.existing import execution_settings
+from glitchprober.engine.commands.existing import Typed, execution_settings
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.runs.studies import read_study
 from glitchprober.engine.settings import EvaluationSettings, Settings, StudySettings
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.jobs.job import Job
 
 FEWEST_TOKENS = 4
 

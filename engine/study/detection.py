@@ -5,12 +5,12 @@ import numpy as np
 from glitchprober.engine.detect.baselines.hunter import hunt
 from glitchprober.engine.detect.strategies import random_half
 from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.records.vocabulary import Flags, Ids
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.runs.studies import Row
 from glitchprober.engine.steps import Steps
 from glitchprober.engine.study.ablations import figures
-from glitchprober.engine.records.vocabulary import Flags, Ids
 
 RANDOM_DRAWS = 100
 

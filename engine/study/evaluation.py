@@ -10,13 +10,14 @@ import numpy as np
 from pydantic import BaseModel, JsonValue
 
 from glitchprober.engine.commands.fix import fix
+from glitchprober.engine.commands.fix_request import FixRequest
 from glitchprober.engine.commands.scan import scan
-from glitchprober.engine.probes.control import ControlCheck
 from glitchprober.engine.detect.launch import make_decoder
 from glitchprober.engine.errors import InputError
-from glitchprober.engine.commands.fix_request import FixRequest
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.model import hardware
 from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.probes.control import ControlCheck
 from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.repair.fixing import METHODS
 from glitchprober.engine.repair.patch import Patch
@@ -36,7 +37,6 @@ from glitchprober.engine.settings import (
 from glitchprober.engine.steps import Steps
 from glitchprober.engine.study import ablations, detection
 from glitchprober.engine.study.projections import Projections
-from glitchprober.engine.jobs.job import Job
 from glitchprober.profiles.probe import TASK_PROBES, load_probe
 
 # Those that hold least come first, since a process keeps memory that it has once had.
@@ -245,9 +245,7 @@ class Evaluator:
         settings = FixSettings(tokens=self._settings.tokens, **changes)
         execution = self._scan.model_dump(include=EXECUTION_SETTINGS)
         try:
-            return (
-                yield from fix(self._truth.run, FixRequest(settings), execution, self._job)
-            )
+            return (yield from fix(self._truth.run, FixRequest(settings), execution, self._job))
         except InputError as error:
             self._job.note(f"Left out {settings.method}: {error}")
             return None

@@ -9,13 +9,13 @@ from torch import Tensor
 from glitchprober.engine.detect.features import HOOK_NAMES, FeatureReader, available_features
 from glitchprober.engine.detect.pca import Pca
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.runs.studies import Histogram, Plane, Study
 from glitchprober.engine.settings import Settings
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.records.vocabulary import Verdict
-from glitchprober.engine.jobs.job import Job
 from glitchprober.profiles.model import MATCHED_FIELDS, layers_at_relative_depth
 
 BINS = 20

@@ -14,14 +14,14 @@ from glitchprober.engine.detect.features import HOOK_NAMES, FeatureReader, avail
 from glitchprober.engine.detect.pca import Pca
 from glitchprober.engine.detect.strategies import block_size, draw_sample
 from glitchprober.engine.detect.svm import Svm
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.model import hardware
 from glitchprober.engine.model.hook_points import HookPoints
 from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.records.vocabulary import Ids
 from glitchprober.engine.runs.folder import Arrays
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.steps import Steps, in_background, result_of
-from glitchprober.engine.records.vocabulary import Ids
-from glitchprober.engine.jobs.job import Job
 
 MOST_COMPONENTS = 250
 NO_PCA = "no-pca"

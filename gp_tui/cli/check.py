@@ -8,10 +8,10 @@ from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.export import terminal_safe_json
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import Format
-from glitchprober.gp_tui.text.data import check_totals, hit_line
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.cli.options import Json, RunArgument, Tokens
 from glitchprober.gp_tui.cli.output import ExitCode, complain, say
+from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.text.data import check_totals, hit_line
 
 
 def check(

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -10,16 +9,15 @@ from pathlib import Path
 import typer
 
 from glitchprober.engine.distributed import torchrun_rank
+from glitchprober.engine.jobs.job import Work
 from glitchprober.engine.jobs.progress import Progress
+from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.engine.runs.fixes import Fix
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
-from glitchprober.engine.steps import Steps
-from glitchprober.engine.jobs.job import Job, Work
-from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.gp_tui import signals
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.cli.output import ExitCode, complain, print_json, say
+from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.text.scorecard import scorecard_lines
 from glitchprober.gp_tui.text.summary import finding_lines, summary_json, summary_lines
 

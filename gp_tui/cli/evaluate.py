@@ -6,10 +6,10 @@ import typer
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.studies import read_evaluation
 from glitchprober.engine.settings import EvaluationSettings, Settings, from_typed, make_settings
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.cli.driving import complete
 from glitchprober.gp_tui.cli.options import FigureFolder, Json, ModelArgument, with_settings
 from glitchprober.gp_tui.cli.output import print_json, say
+from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.text.tables import evaluation_lines
 
 

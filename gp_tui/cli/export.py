@@ -7,9 +7,9 @@ import typer
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui import report
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.cli.options import RunArgument
 from glitchprober.gp_tui.cli.output import say
+from glitchprober.gp_tui.text import phrases
 
 
 def export(

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.jobs.progress import Progress, Stage
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.cli.output import say
+from glitchprober.gp_tui.text import phrases
 
 LOG_SECONDS = 10
 

@@ -2,9 +2,9 @@ import typer
 
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.runs import catalog
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.cli.options import Json
 from glitchprober.gp_tui.cli.output import print_json, say
+from glitchprober.gp_tui.text import phrases
 
 
 def runs(as_json: Json = False) -> None:

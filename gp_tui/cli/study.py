@@ -8,10 +8,10 @@ from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.studies import read_study
 from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings, StudySettings, from_typed
 from glitchprober.gp_tui import plots
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.cli.driving import complete
 from glitchprober.gp_tui.cli.options import FigureFolder, Json, RunArgument, with_settings
 from glitchprober.gp_tui.cli.output import print_json, say
+from glitchprober.gp_tui.text import phrases
 from glitchprober.profiles.model import save_profile
 
 

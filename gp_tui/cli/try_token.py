@@ -7,10 +7,10 @@ from rich.cells import chop_cells, set_cell_size
 
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.escapes import printable, quoted
+from glitchprober.engine.records.console import Answer, Question, Side
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import EXECUTION_SETTINGS, MethodName, Settings
-from glitchprober.engine.records.console import Question, Side, Answer
 from glitchprober.gp_tui.cli.driving import complete
 from glitchprober.gp_tui.cli.options import Json, RunArgument, with_settings
 from glitchprober.gp_tui.cli.output import print_json

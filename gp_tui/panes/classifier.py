@@ -6,9 +6,9 @@ from textual.content import Content
 from textual.widgets import Sparkline
 
 from glitchprober.engine.runs.metrics import Confusion
-from glitchprober.engine.runs.results import Results, ClassifierFit
-from glitchprober.gp_tui.text import phrases
+from glitchprober.engine.runs.results import ClassifierFit, Results
 from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
 from glitchprober.gp_tui.widgets.scatter import Scatter
 

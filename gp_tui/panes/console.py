@@ -10,10 +10,9 @@ from textual.content import Content
 from textual.widgets import Input, Select
 
 from glitchprober.engine.escapes import unescaped
-from glitchprober.engine.settings import MethodName
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.records.console import Answer
-from glitchprober.engine.jobs.job import Job, Work
-from glitchprober.engine.jobs.scheduler import Scheduler
+from glitchprober.engine.settings import MethodName
 from glitchprober.gp_tui.dialogs import error_dialog
 from glitchprober.gp_tui.panes.pane import Pane
 from glitchprober.gp_tui.session import Session

@@ -20,9 +20,9 @@ from glitchprober.engine.runs.comparison import Comparison
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import TokenGroup
 from glitchprober.gp_tui import report
-from glitchprober.gp_tui.text import data as wording
 from glitchprober.gp_tui.dialogs import NO_RUN, Dialog, error_dialog
 from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.text import data as wording
 from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
 from glitchprober.profiles.reading import typed_path
 

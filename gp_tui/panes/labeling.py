@@ -4,10 +4,10 @@ from textual.app import ComposeResult
 from textual.content import Content
 
 from glitchprober.engine.jobs.progress import Stage
-from glitchprober.engine.runs.results import Results
 from glitchprober.engine.records.vocabulary import Verdict
-from glitchprober.gp_tui.text import phrases
+from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.text.summary import headlines
 from glitchprober.gp_tui.widgets.evidence import exchange
 from glitchprober.gp_tui.widgets.lines import MUTED, VERDICT_STYLES, Lines, bar, styled

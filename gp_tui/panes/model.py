@@ -12,13 +12,13 @@ from textual.widgets import Button, Input, Label, OptionList
 from textual.widgets.option_list import Option
 
 from glitchprober.engine.escapes import printable
-from glitchprober.engine.model.source import cached_models
 from glitchprober.engine.jobs.progress import Stage
+from glitchprober.engine.model.source import cached_models
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.settings import Settings
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.panes.with_settings import PaneWithSettings
+from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.widgets.lines import BAD, GOOD, MUTED, Lines, styled
 from glitchprober.gp_tui.widgets.stage_bar import stage_bar
 

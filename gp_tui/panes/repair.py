@@ -11,13 +11,13 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets import Button, Input, Label
 
-from glitchprober.engine.escapes import unescaped
 from glitchprober.engine.commands.fix_request import FixRequest
+from glitchprober.engine.escapes import unescaped
 from glitchprober.engine.jobs.progress import Stage
 from glitchprober.engine.runs.fixes import finished_fixes
 from glitchprober.engine.settings import FixSettings, from_typed
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.panes.with_settings import PaneWithSettings
+from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.text.scorecard import scorecard_lines
 from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
 from glitchprober.gp_tui.widgets.stage_bar import stage_bar

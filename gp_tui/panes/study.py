@@ -15,9 +15,9 @@ from glitchprober.engine.errors import InputError
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.runs.studies import Study, read_study
 from glitchprober.gp_tui import plots
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.dialogs import error_dialog
 from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
 from glitchprober.gp_tui.widgets.scatter import marked
 from glitchprober.gp_tui.widgets.stage_bar import stage_bar

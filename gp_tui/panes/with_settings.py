@@ -6,9 +6,9 @@ from textual.binding import Binding, BindingType
 from textual.widgets import Button
 
 from glitchprober.engine.settings import from_typed
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.panes.pane import Pane
 from glitchprober.gp_tui.settings_form import SettingsForm
+from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.widgets.lines import Lines
 
 

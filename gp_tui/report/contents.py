@@ -2,10 +2,10 @@
 format's own escaping."""
 
 from glitchprober.engine.escapes import printable, quoted, visible
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.fixes import finished_fixes
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import EXECUTION_SETTINGS
-from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.text.scorecard import scorecard_lines
 

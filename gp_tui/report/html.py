@@ -9,8 +9,8 @@ import numpy as np
 import orjson
 
 from glitchprober.engine.runs.results import Results
-from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.report import contents
+from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.text.summary import summary_lines
 
 FOLDER = Path(__file__).parent

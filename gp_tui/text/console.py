@@ -1,9 +1,9 @@
 """What the console says about a question, apart from the two replies."""
 
 from glitchprober.engine.escapes import printable, quoted
-from glitchprober.engine.runs.results import Results
 from glitchprober.engine.records.console import Answer
 from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.engine.runs.results import Results
 
 
 def answer_lines(answer: Answer, results: Results) -> list[str]:

@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from glitchprober.engine.escapes import printable, quoted
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.comparison import Comparison, Pair
 from glitchprober.engine.settings import TokenGroup
-from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.gp_tui.text import phrases
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from glitchprober.engine.records.diagnosis import Cause
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.jobs.progress import Progress, Stage, gigabytes
+from glitchprober.engine.records.diagnosis import Cause
 from glitchprober.engine.runs.manifest import Control, Manifest
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.runs.results import Results

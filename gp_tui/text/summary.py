@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import asdict
 
-from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.engine.escapes import printable
+from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui.text import phrases

@@ -4,8 +4,8 @@ from textual.content import Content
 
 from glitchprober.engine.escapes import printable, quoted, visible
 from glitchprober.engine.records.probe import Probe
-from glitchprober.engine.runs.results import Results
 from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.widgets.lines import MUTED, VERDICT_STYLES, mark, styled
 

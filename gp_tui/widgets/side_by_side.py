@@ -8,7 +8,7 @@ from textual.containers import Horizontal
 from textual.content import Content
 
 from glitchprober.engine.escapes import visible
-from glitchprober.engine.records.console import Side, Answer
+from glitchprober.engine.records.console import Answer, Side
 from glitchprober.gp_tui.widgets.lines import MUTED, Lines, mark, styled
 
 

@@ -8,8 +8,8 @@ from textual.suggester import Suggester
 from textual.widgets import Input
 
 from glitchprober.engine.escapes import unescaped, visible
-from glitchprober.engine.runs.results import Results
 from glitchprober.engine.records.console import Question
+from glitchprober.engine.runs.results import Results
 
 
 def read_entry(entry: str) -> Question:

@@ -14,8 +14,8 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from glitchprober.engine.escapes import quoted
-from glitchprober.engine.runs.results import Results
 from glitchprober.engine.records.vocabulary import Ids, Verdict
+from glitchprober.engine.runs.results import Results
 
 HEADER = ("id", "token", "verdict", "flags", "score", "reply")
 FAR = 10**9

@@ -162,7 +162,9 @@ async def test_a_crash_in_the_engine_opens_a_dialog_and_the_run_continues(
 ):
     async with opened() as screen:
         with monkeypatch.context() as patch:
-            patch.setattr("glitchprober.engine.detect.classifier.Classifier.start", lambda self: 1 / 0)
+            patch.setattr(
+                "glitchprober.engine.detect.classifier.Classifier.start", lambda self: 1 / 0
+            )
             await screen.enter("#name", copier.folder)
             await screen.shows("ZeroDivisionError")
         assert "Traceback" in next(home.glob("runs/*/log.txt")).read_text()

@@ -6,16 +6,23 @@ import time
 import numpy as np
 import pytest
 
+from glitchprober.engine.jobs.progress import Exchange, Progress
 from glitchprober.engine.records.diagnosis import Checkup
 from glitchprober.engine.records.probe import Probe
-from glitchprober.engine.jobs.progress import Exchange, Progress
+from glitchprober.engine.records.vocabulary import Vocabulary
 from glitchprober.engine.runs.fixes import Fix
 from glitchprober.engine.runs.folder import Run, chunk, pack
 from glitchprober.engine.runs.manifest import Block, Control, Manifest
-from glitchprober.engine.runs.scorecards import Harm, LeftAlone, Measures, PassRates, Scorecard, TokenScore
+from glitchprober.engine.runs.scorecards import (
+    Harm,
+    LeftAlone,
+    Measures,
+    PassRates,
+    Scorecard,
+    TokenScore,
+)
 from glitchprober.engine.runs.studies import Histogram, Plane, Study
 from glitchprober.engine.settings import FixSettings, Settings
-from glitchprober.engine.records.vocabulary import Vocabulary
 from glitchprober.gp_tui.app import GlitchProberApp
 from glitchprober.gp_tui.session import Request, Session
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from glitchprober.engine.detect.baselines.leiden import communities
-from glitchprober.engine.steps import Steps, in_background, result_of
 from glitchprober.engine.records.vocabulary import Flags, Ids
+from glitchprober.engine.steps import Steps, in_background, result_of
 
 DIMENSIONS = NEIGHBOURS = 50
 ROUNDS = 20  # at most

@@ -20,7 +20,7 @@ class FastKernels:
 
     def turn_on(self) -> None:
         self.is_on = True
-        # On a slice of the positions, torch multiplies a frozen matrix row by row: 100 times slower.
+        # On a slice of the positions, torch multiplies a frozen matrix 100 times more slowly.
         hook = self._model.get_output_embeddings().register_forward_pre_hook(
             lambda _, inputs: (inputs[0].contiguous(), *inputs[1:])
         )

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from types import FunctionType, MethodType
+from types import FunctionType
 from typing import Any
 
 import torch

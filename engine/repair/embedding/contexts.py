@@ -9,11 +9,11 @@ from torch import Tensor
 
 from glitchprober.engine.model.rows import Head, Rows
 from glitchprober.engine.model.tokens import encode
-from glitchprober.engine.repair.streams import Stream
 from glitchprober.engine.repair.embedding.output_layer import OutputLayer, States
 from glitchprober.engine.repair.embedding.teachers import Teacher
 from glitchprober.engine.repair.embedding.writing import Predictions, write
 from glitchprober.engine.repair.patch import Patch, PatchedRows
+from glitchprober.engine.repair.streams import Stream
 from glitchprober.engine.settings import ContextShape, TrainingSettings
 from glitchprober.engine.steps import Steps
 from glitchprober.profiles.repair_prompts import load_repair_prompts

@@ -5,10 +5,13 @@ from torch import Tensor
 
 from glitchprober.engine.diagnose.intrusion import FREQUENT_ABOVE, HIJACKS_ABOVE
 from glitchprober.engine.repair.embedding.contexts import Contexts
-from glitchprober.engine.repair.embedding.training_data import TrainingData
 from glitchprober.engine.repair.embedding.output_layer import OutputLayer
-from glitchprober.engine.repair.embedding.student import copying_log_probabilities, states_in_contexts
+from glitchprober.engine.repair.embedding.student import (
+    copying_log_probabilities,
+    states_in_contexts,
+)
 from glitchprober.engine.repair.embedding.teachers import Teacher
+from glitchprober.engine.repair.embedding.training_data import TrainingData
 from glitchprober.engine.runs.scorecards import Measures, TokenScore
 from glitchprober.engine.steps import Steps
 

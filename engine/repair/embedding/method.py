@@ -9,11 +9,11 @@ from glitchprober.engine.model.source import Source
 from glitchprober.engine.repair.embedding import gate
 from glitchprober.engine.repair.embedding.contexts import Contexts, ContextWriter
 from glitchprober.engine.repair.embedding.input_rows import InputTraining
-from glitchprober.engine.repair.embedding.training_data import training_data_for
 from glitchprober.engine.repair.embedding.patch import EmbeddingPatch
 from glitchprober.engine.repair.embedding.reference import RowPair, read_reference
 from glitchprober.engine.repair.embedding.student import copying_states
 from glitchprober.engine.repair.embedding.teachers import Teacher, Teachers
+from glitchprober.engine.repair.embedding.training_data import training_data_for
 from glitchprober.engine.repair.method import Method
 from glitchprober.engine.repair.patch import Patch
 from glitchprober.engine.runs.fixes import Repair

@@ -47,7 +47,8 @@ class OutputFit:
 
     def fit(self, tokens: Tensor, guess: Tensor, copying: States) -> Tensor:
         """Each token is to be written at its own `copying` states [tokens, prompts], and not at
-        the others', of which there may be more, and no more often than a typical token in ordinary text."""
+        the others', of which there may be more. In ordinary text it is to be written no more often
+        than a typical token."""
         layer, (count, prompts) = self._layer, copying.log_totals.shape
         start = guess - self._excess(tokens, guess)[:, None] * self._lift
         is_own = torch.eye(len(tokens), count, dtype=torch.bool, device=guess.device)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.records.vocabulary import Floats
 from glitchprober.engine.repair.patch import Patch, changed_embeddings
 from glitchprober.engine.runs.fixes import Repair
-from glitchprober.engine.records.vocabulary import Floats
 
 
 class NewRows(NamedTuple):

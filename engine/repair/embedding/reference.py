@@ -15,9 +15,9 @@ from glitchprober.engine.model.loading import LanguageModel, explained
 from glitchprober.engine.model.source import Source, resolve
 from glitchprober.engine.model.tokens import was_tied
 from glitchprober.engine.model.weight_files import WeightFiles
+from glitchprober.engine.records.vocabulary import Flags
 from glitchprober.engine.repair.setup import RepairSetup
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.records.vocabulary import Flags
 
 COMPARED_ROWS = 1024
 RELATED_ABOVE = 0.5  # a cosine: near 1 after fine-tuning, and near 0 for a model trained apart

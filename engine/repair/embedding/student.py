@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from glitchprober.engine.model.kernels.onednn import rounding
 from glitchprober.engine.model.loading import LanguageModel
-from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.model.rows import Head, Rows
+from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.records.probe import Probe
 from glitchprober.engine.repair.embedding.contexts import Contexts
 from glitchprober.engine.repair.embedding.output_layer import OutputLayer, States

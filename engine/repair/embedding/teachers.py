@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from glitchprober.engine.diagnose.examiner import FILLERS
+from glitchprober.engine.diagnose.spelling import Speller
 from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, SpellingTest
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.tokens import encoder_without_added_tokens
 from glitchprober.engine.probes.passes import Passes
 from glitchprober.engine.probes.prompts import encode_tail
-from glitchprober.engine.model.tokens import encoder_without_added_tokens
 from glitchprober.engine.repair.setup import RepairSetup
 from glitchprober.engine.runs.scorecards import TeacherKind
-from glitchprober.engine.diagnose.spelling import Speller
 from glitchprober.engine.steps import Steps
 
 LONGEST_TEACHER, LONGEST_ANSWER = 64, 4  # tokens

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from glitchprober.engine.model.kernels.onednn import keep_rounded_copies
-from glitchprober.engine.repair.streams import Stream
 from glitchprober.engine.repair.embedding.contexts import Passages, write_passages
 from glitchprober.engine.repair.embedding.output_layer import OutputLayer
 from glitchprober.engine.repair.embedding.output_rows import OutputFit
 from glitchprober.engine.repair.embedding.student import CopyPrompt
 from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.repair.streams import Stream
 from glitchprober.engine.runs.fixes import FixPlan
 from glitchprober.engine.steps import Steps
 from glitchprober.profiles.repair_prompts import load_repair_prompts

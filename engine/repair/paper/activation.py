@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from glitchprober.engine.detect.features import FeatureReader, available_features
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.repair.method import Method
 from glitchprober.engine.repair.paper.neurons import Adjustment, NeuronPatch
 from glitchprober.engine.repair.patch import Patch
 from glitchprober.engine.runs.fixes import Repair, tokens_to_fix
 from glitchprober.engine.runs.folder import Arrays, pack, unpack
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.records.vocabulary import Verdict
 
 KINDS = ("gate", "data")
 # Tried for whichever constant the user leaves open. The authors' values are 25, 0.5, 2 and 0.

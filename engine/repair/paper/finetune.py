@@ -13,12 +13,12 @@ from transformers.pytorch_utils import Conv1D
 
 from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.probes.prompts import compile_probe, encode_tail
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.repair.method import Method
 from glitchprober.engine.repair.patch import Patch
 from glitchprober.engine.runs.fixes import Repair
 from glitchprober.engine.runs.folder import Arrays
 from glitchprober.engine.steps import Steps
-from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.profiles.repair_prompts import load_repair_prompts
 
 PAIRS, BATCH = 3000, 12

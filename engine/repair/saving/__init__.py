@@ -11,10 +11,10 @@ import orjson
 from transformers import AutoTokenizer
 
 from glitchprober.engine.errors import JobError
+from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.model.loading import LanguageModel
 from glitchprober.engine.model.source import Source
 from glitchprober.engine.model.tokens import decode
-from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.repair.embedding.patch import EmbeddingPatch
 from glitchprober.engine.repair.patch import Patch
 from glitchprober.engine.repair.saving.adapter import AdapterCheckpoint

@@ -7,8 +7,8 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from glitchprober.engine.errors import first_line
-from glitchprober.engine.model.source import Source
 from glitchprober.engine.jobs.progress import Reporter
+from glitchprober.engine.model.source import Source
 from glitchprober.engine.steps import Steps, in_background, result_of
 
 # Other copies of the weights, which would still hold the broken rows, and a trainer's state.

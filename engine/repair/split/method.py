@@ -11,10 +11,10 @@ from tokenizers import Tokenizer
 
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.loading import LanguageModel
-from glitchprober.engine.repair.streams import BEFORE
 from glitchprober.engine.repair.method import Method
 from glitchprober.engine.repair.patch import Patch
 from glitchprober.engine.repair.split.limits import harm_reason, within_limits
+from glitchprober.engine.repair.streams import BEFORE
 from glitchprober.engine.runs.fixes import Repair
 from glitchprober.engine.steps import Steps
 

@@ -11,8 +11,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from glitchprober.engine.data import json_files
-from glitchprober.engine.data import passage
+from glitchprober.engine.data import json_files, passage
 from tests.helpers import EMBEDDINGS, change_weights, start
 
 TEXTS = ["the way", 'say "zorblax",\nthen <script>', "", "é\x1b[2J and a|`b; 007x"]

@@ -6,11 +6,11 @@ import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 from glitchprober.engine.detect.features import HOOK_NAMES, FeatureReader, available_features
-from glitchprober.engine.probes.decoding import Decoder
 from glitchprober.engine.model.hook_points import HookPoints
-from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.model.shared_head import SharedHead
 from glitchprober.engine.model.tokens import read_vocabulary
+from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.profiles.probe import CONFIRMATION_PROBES, load_probe
 from tests.helpers import GPT2, REAL_MODELS, finish, load
 from tests.reference import Reference

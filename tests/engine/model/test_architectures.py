@@ -6,13 +6,13 @@ from functools import partial
 import pytest
 import torch
 
-from glitchprober.engine.probes import control
 from glitchprober.engine.detect.features import FeatureReader, available_features
-from glitchprober.engine.probes.decoding import Decoder
 from glitchprober.engine.model.forward import PATHS
 from glitchprober.engine.model.hook_points import HookPoints
-from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.model.tokens import read_vocabulary
+from glitchprober.engine.probes import control
+from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.repair import losses, scorecard
 from glitchprober.engine.repair.patch import leading_rows
 from glitchprober.engine.runs.fixes import FixPlan
@@ -168,7 +168,9 @@ def test_mlp_features_are_the_factors_of_the_stock_models_neurons(case):
 def test_a_scan_and_a_fix_need_no_profile(case, cli, monkeypatch):
     model, _, best, _ = case
     short = TrainingSettings(contexts=2, steps=3, positions=8, working_rate=1e-3)
-    monkeypatch.setattr("glitchprober.engine.commands.fix_request.FixPlan", partial(FixPlan, training=short))
+    monkeypatch.setattr(
+        "glitchprober.engine.commands.fix_request.FixPlan", partial(FixPlan, training=short)
+    )
     monkeypatch.setattr(losses, "WINDOWS", 1)
     monkeypatch.setattr(scorecard, "real_texts", lambda _: {"prose": ["the way of the word " * 40]})
     monkeypatch.setattr(control, "WORDS", 4)

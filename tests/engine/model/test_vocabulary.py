@@ -7,8 +7,8 @@ import torch
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from glitchprober.engine.model.indicator import embedding_indicator
-from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.model.tokens import read_vocabulary
+from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.profiles.probe import load_probe
 from tests import tiny
 from tests.helpers import GPT2, PYTHIA, SMOL, load

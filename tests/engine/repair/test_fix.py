@@ -9,11 +9,17 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.data.pieces import pieces
 from glitchprober.engine.repair.real_text import real_texts
+from glitchprober.engine.runs.folder import Run
+from glitchprober.profiles.probe import (
+    CONFIRMATION_PROBES,
+    MAIN_PROBES,
+    SLOT,
+    common_words,
+    load_probe,
+)
 from glitchprober.profiles.repair_prompts import load_repair_prompts
-from glitchprober.profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES, SLOT, common_words, load_probe
 from tests.helpers import EMBEDDINGS, GPT2, change_weights, fail_at_write, scan_into
 from tests.reference import Reference
 

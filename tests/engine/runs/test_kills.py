@@ -15,7 +15,11 @@ from tests.helpers import SMALL_BLOCKS
 
 PROCESSES = multiprocessing.get_context("forkserver")  # which imports torch only once
 PROCESSES.set_forkserver_preload(
-    ["glitchprober.engine.repair.fixing", "glitchprober.engine.distributed.leader", "glitchprober.engine.detect.launch"]
+    [
+        "glitchprober.engine.repair.fixing",
+        "glitchprober.engine.distributed.leader",
+        "glitchprober.engine.detect.launch",
+    ]
 )
 
 
