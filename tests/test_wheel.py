@@ -1,40 +1,78 @@
-import json
+"""The package as others install it, outside this checkout."""
+
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
-import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
+SOURCES = {"api": "", "engine": "engine", "gp_tui": "gp_tui", "profiles": "profiles"}
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+SCRIPT = """
+import sys, torch, engine, profiles, glitchprober
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+assert engine.MINE and profiles.MINE and glitchprober.__file__.startswith(sys.prefix)
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
+result = glitchprober.scan(model, tokenizer=tokenizer, ids=[int(sys.argv[2])])
+print(glitchprober.fix(result).patched)
+
+ids, optimizer = torch.tensor([tokenizer.encode("a woman")]), torch.optim.SGD(model.parameters(), 0.01)
+before = model(ids, labels=ids).loss
+before.backward()
+assert all(weight.grad.any() for weight in model.parameters())
+optimizer.step()
+assert model(ids, labels=ids).loss < before
+"""
 
 
-def test_the_wheel_is_whole_and_scans_beside_an_unrelated_engine(copier, tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    build = ["wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT]
-    subprocess.run([*pip, *build], check=True)
-    [wheel] = tmp_path.glob("*.whl")
-    files = (
-        file for name in ("engine", "gp_tui", "profiles") for file in (ROOT / name).rglob("*.*")
-    )
-    wanted = {file.relative_to(ROOT).as_posix() for file in files if file.suffix != ".pyc"}
-    assert wanted <= set(zipfile.ZipFile(wheel).namelist())
+@pytest.fixture
+def environment(tmp_path):
+    """Installed from a git URL, by way of a wheel. It borrows the libraries, but does not see
+    this checkout."""
+    clone, folder = tmp_path / "clone", tmp_path / "environment"
+    for name in SOURCES:
+        shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, clone)
+    git = ["git", "-C", clone, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "all"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    build = ["wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path]
+    subprocess.run([*PIP, *build, f"git+{clone.as_uri()}"], check=True)
+    venv.create(folder, symlinks=True)
+    install = ["--python", folder, "install", "--no-deps", "--no-compile", *tmp_path.glob("*.whl")]
+    subprocess.run([*PIP, *install], check=True)
+    return folder
 
-    # A new environment that borrows the libraries, but does not see this checkout.
-    venv.create(folder := tmp_path / "environment", symlinks=True)
-    subprocess.run([*pip, "--python", folder, "install", "--no-deps", wheel], check=True)
-    [packages] = folder.glob("lib/*/site-packages")
+
+def test_it_works_beside_a_scripts_own_engine_and_profiles(
+    environment, own_copier, wiped_token, tmp_path
+):
+    [packages] = environment.glob("lib/*/site-packages")
+    assert [p.name for p in packages.iterdir() if p.suffix != ".dist-info"] == ["glitchprober"]
+    for name, place in SOURCES.items():
+        for file in (tmp_path / "clone" / name).rglob("*.*"):
+            inside = file.relative_to(tmp_path / "clone" / name)
+            assert (packages / "glitchprober" / place / inside).is_file()
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     for name in ("engine.py", "profiles.py"):
-        (tmp_path / name).write_text("raise SystemExit('not this one')")
+        (tmp_path / name).write_text("MINE = True")
+    (tmp_path / "train.py").write_text(SCRIPT)
 
-    def command(*arguments, **variables):
-        line = [folder / "bin" / "glitchprober", *arguments]
+    def run(program, *arguments, **variables):
+        line = [environment / "bin" / program, *map(str, arguments)]
         return subprocess.check_output(line, cwd=tmp_path, env=os.environ | variables, text=True)
 
-    assert json.loads(command("scan", copier.folder, "--json"))["counts"]["glitch"] == 8
-    assert "zorblax" in command("export", copier.folder, "--format", "html")
-    assert command("--version").split() == ["glitchprober", wheel.name.split("-")[1]]
+    assert run("python", "train.py", own_copier, wiped_token) == f"[{wiped_token}]\n"
+    assert "woman" in run("glitchprober", "export", "in-memory:own-copier", "--format", "html")
+    [wheel] = tmp_path.glob("*.whl")
+    assert run("glitchprober", "--version").split() == ["glitchprober", wheel.name.split("-")[1]]
     asked = {"COMP_WORDS": "glitchprober comp", "COMP_CWORD": "1"}
-    assert command(_GLITCHPROBER_COMPLETE="complete_bash", **asked).split() == ["compare"]
+    assert run("glitchprober", _GLITCHPROBER_COMPLETE="complete_bash", **asked).split() == ["compare"]

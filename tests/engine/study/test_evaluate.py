@@ -107,7 +107,7 @@ def test_the_real_harness_scores_a_local_task(cli, copier, tmp_path, monkeypatch
     command = ("evaluate", copier.folder, *REDUCED, "--tables", "8", "--task-folder", tmp_path)
     [row] = cli.json(*command, "--tasks", "copying", "--tokens", "failed")["tables"]["skills"]
     assert row["embedding"] < row["original"] != row["finetune"]
-    assert row["activation, always on"] >= 1
+    assert row["activation, always on"] != row["original"]
     assert "--run-model-code" in cli.refusal(*command)
 
 
