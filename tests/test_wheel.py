@@ -47,8 +47,8 @@ def environment(tmp_path):
     build = ["wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path]
     subprocess.run([*PIP, *build, f"git+{clone.as_uri()}"], check=True)
     venv.create(folder, symlinks=True)
-    install = ["--python", folder, "install", "--no-deps", "--no-compile", *tmp_path.glob("*.whl")]
-    subprocess.run([*PIP, *install], check=True)
+    install = ["--python", folder, "install", "--no-deps", "--no-compile", "--ignore-installed"]
+    subprocess.run([*PIP, *install, *tmp_path.glob("*.whl")], check=True)
     return folder
 
 
@@ -75,4 +75,6 @@ def test_it_works_beside_a_scripts_own_engine_and_profiles(
     [wheel] = tmp_path.glob("*.whl")
     assert run("glitchprober", "--version").split() == ["glitchprober", wheel.name.split("-")[1]]
     asked = {"COMP_WORDS": "glitchprober comp", "COMP_CWORD": "1"}
-    assert run("glitchprober", _GLITCHPROBER_COMPLETE="complete_bash", **asked).split() == ["compare"]
+    assert run("glitchprober", _GLITCHPROBER_COMPLETE="complete_bash", **asked).split() == [
+        "compare"
+    ]

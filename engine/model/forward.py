@@ -39,9 +39,7 @@ class Forward:
             self.kernels.turn_on()
             weight = next(model.parameters())
             if weight.is_cuda and not triton_for(weight):
-                self._note(
-                    "Slower kernels run, since Triton cannot start. It needs a C compiler."
-                )
+                self._note("Slower kernels run, since Triton cannot start. It needs a C compiler.")
 
     def tell(self, listener: Callable[[str], None]) -> None:
         """Of each kernel that is given up, so far and from now on."""

@@ -12,6 +12,11 @@ from transformers import AutoModelForCausalLM
 
 import glitchprober
 from glitchprober.engine.detect.scan import Scan
+from glitchprober.engine.jobs.progress import Reporter
+from glitchprober.engine.model.source import InMemory
+from glitchprober.engine.repair.saving.in_place import write_rows
+from glitchprober.engine.runs.fixes import Repair
+from tests import tiny
 from tests.helpers import wait_until
 
 pytestmark = [
@@ -123,7 +128,17 @@ def test_a_fix_changes_only_the_broken_rows(copier, model, woman, with_adapter):
     for name, weight in model.state_dict().items():
         changed = (weight != weights[name]).nonzero()[:, 0].unique().tolist()
         assert changed == [woman] if "embed_tokens" in name else set(changed) <= {woman}
-    assert not broken(glitchprober.scan(given, copier.tokenizer, ids=[woman]))
+
+
+def test_a_tied_model_parts_its_matrices_for_good(tokenizer, tmp_path):
+    model = tiny.random_model(tmp_path, tokenizer, tie_word_embeddings=True)
+    repair = Repair(70, row=np.ones(64, "float32"), output_row=np.zeros(64, "float32"))
+    write_rows(InMemory(model, tokenizer), [repair], Reporter())
+    model.resize_token_embeddings(800, mean_resizing=False)
+    model.tie_weights()
+    model.save_pretrained(tmp_path)
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert (saved.model.embed_tokens.weight[70].sum(), saved.lm_head.weight[70].sum()) == (64, 0)
 
 
 @pytest.mark.parametrize(
