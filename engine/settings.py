@@ -17,7 +17,7 @@ from pydantic import (
 from glitchprober.engine.errors import InputError
 from glitchprober.profiles.reading import describe
 
-Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet"]  # of a file to check
+Format = Literal["text", "json", "jsonl", "csv", "tsv", "parquet", "arrow"]  # of a file to check
 StrategyName = Literal["full", "paper", "exhaustive", "random", "hunter", "magikarp"]
 MethodName = Literal["embedding", "activation", "rule", "split", "finetune"]
 TokenGroup = Literal["broken", "undertrained", "glitch", "failed"]

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from glitchprober.engine.data.passage import BODY, LONGEST_VALUE, Passage, Unreadable
+from glitchprober.engine.data.passage import LONGEST_VALUE, Item, Unreadable
 from glitchprober.engine.data.records import Records
 
 SAMPLE_CHARACTERS, SAMPLE_ROWS = 1 << 16, 200
 
 
-def read_csv(file: TextIO, delimiters: str, records: Records) -> Iterator[Passage]:
+def read_csv(file: TextIO, delimiters: str, records: Records) -> Iterator[Item]:
     """The header and any title are checked too, since they might be data."""
     csv.field_size_limit(LONGEST_VALUE)
     start = file.readlines(SAMPLE_CHARACTERS)
@@ -21,23 +21,21 @@ def read_csv(file: TextIO, delimiters: str, records: Records) -> Iterator[Passag
     dialect["skipinitialspace"] = bool(header[1:]) and all(h.startswith(" ") for h in header[1:])
     names = [name.strip().strip('"') or f"column {n}" for n, name in enumerate(header, start=1)]
     wanted = [(n, name) for n, name in enumerate(names) if records.wants(name)]
+    records.has_records = bool(header)
     reader, line = csv.reader(chain(start, file), **dialect, strict=True), 1
     try:
         for number, cells in enumerate(reader):
             if number <= header_row:
                 if not records.fields:
-                    yield from chain(*(records.passages(line, "header", cell) for cell in cells))
+                    yield from chain(*(records.items(line, "header", cell) for cell in cells))
             else:
                 if any(cells[len(names) :]):
                     if records.fields:
                         raise Unreadable(line, f"{len(cells)} cells under a header of {len(names)}")
-                    yield from records.passages(line, "extra cells", cells[len(names) :])
+                    yield from records.items(line, "extra cells", cells[len(names) :])
                 for column, name in wanted:
-                    if column < len(cells) and (cell := cells[column]):
-                        if len(cell) <= BODY:
-                            yield Passage(line, name, cell)
-                        else:
-                            yield from records.passages(line, name, cell)
+                    if column < len(cells):
+                        yield from records.items(line, name, cells[column])
             line = reader.line_num + 1
     except csv.Error as error:
         raise Unreadable(line, f"not a valid table, often for a stray quote ({error})") from error

@@ -1,18 +1,33 @@
 """JSON and JSON Lines of any size. A record is a line, or an item of an outermost array."""
 
 import json
+import re
 from collections.abc import Generator, Iterator
 from typing import Any, TextIO
 
 import ijson
 
+from glitchprober.engine.data.chat import is_message
 from glitchprober.engine.data.passage import LONGEST_VALUE, TOO_LONG, Unreadable
 from glitchprober.engine.errors import first_line
 
 PIECE = 1 << 18  # characters; a longer line is parsed as a stream
-MOST_MESSAGES = 1024
+MOST_IN_A_ROW = 1024  # messages or ids that make one record
+DEEPEST = 200
 
 Record = tuple[int, str, Any]  # its first line, its field, and itself
+
+
+def begins_as_json(start: bytes) -> bool:
+    """Whether a file that begins so holds JSON objects or arrays, and no prose that looks alike."""
+    if not re.match(rb'\s*(\[\s*)*(\{\s*"|\[\s*")', start):
+        return False
+    try:
+        parser = ijson.basic_parse_coro(ijson.sendable_list(), multiple_values=True)
+        parser.send(re.sub(rb"NaN|Infinity", b"0", start))
+    except (ijson.JSONError, UnicodeError):
+        return False
+    return True
 
 
 def read_json(file: TextIO) -> Iterator[Record]:
@@ -43,10 +58,11 @@ class _Document:
     def __init__(self, first_line: int) -> None:
         self.first_line, self._depth, self._has_begun = first_line, 0, False
         self._events = ijson.sendable_list()
-        self._parser = ijson.parse_coro(self._events, multiple_values=True, use_float=True)
+        self._parser = ijson.basic_parse_coro(self._events, multiple_values=True, use_float=True)
+        self._keys: list[str] = []  # of the objects around the outermost array
         self._array: tuple[int, str] | None = None  # the outermost one that is open: depth, field
         self._record: tuple[int, Any] | None = None  # being built: its line, and its builder
-        self._messages: list[tuple[int, Any]] = []  # each with its line
+        self._row: list[tuple[int, Any]] = []  # messages or ids, each with its line
 
     @property
     def is_complete(self) -> bool:
@@ -64,16 +80,15 @@ class _Document:
             began = f" in the value from line {self.first_line}" * (line != self.first_line)
             raise Unreadable(line, f"not valid JSON{began} ({cause.rstrip('.')})") from error
         moved_on = bool(self._events)
-        for field, event, value in self._events:
+        for event, value in self._events:
             self._has_begun = True
             self._depth += event.startswith("start_") - event.startswith("end_")
+            if self._depth > DEEPEST:
+                raise Unreadable(line, "its values are nested too deeply")
             if self._array is None:
-                if event == "start_array":
-                    self._array = self._depth, field
-                elif event == "string":
-                    yield self.first_line, field, value
+                yield from self._outside_arrays(event, value)
             elif self._depth < self._array[0]:
-                yield from self._conversation(self._array[1])
+                yield from self._end_row(self._array[1])
                 self._array = None
             else:
                 self._record = self._record or (line, ijson.ObjectBuilder())
@@ -84,17 +99,27 @@ class _Document:
         self._events.clear()
         return moved_on
 
+    def _outside_arrays(self, event: str, value: Any) -> Iterator[Record]:
+        if event == "map_key":
+            del self._keys[self._depth - 1 :]
+            yield self.first_line, ".".join(self._keys), {value: None}
+            self._keys.append(value)
+        elif event == "start_array":
+            self._array = self._depth, ".".join(self._keys[: self._depth - 1])
+        elif event == "string":
+            yield self.first_line, ".".join(self._keys[: self._depth]), value
+
     def _item(self, line: int, field: str, value: Any) -> Iterator[Record]:
         """Chat messages in a row are one record, which goes through the template as a whole."""
-        is_message = isinstance(value, dict) and {"role", "content"} <= value.keys()
-        if not is_message or len(self._messages) == MOST_MESSAGES:
-            yield from self._conversation(field)
-        if is_message:
-            self._messages.append((line, value))
+        is_part = is_message(value) or type(value) is int
+        if not is_part or len(self._row) == MOST_IN_A_ROW:
+            yield from self._end_row(field)
+        if is_part:
+            self._row.append((line, value))
         else:
             yield line, field, value
 
-    def _conversation(self, field: str) -> Iterator[Record]:
-        if self._messages:
-            yield self._messages[0][0], field, [message for _, message in self._messages]
-            self._messages = []
+    def _end_row(self, field: str) -> Iterator[Record]:
+        if self._row:
+            yield self._row[0][0], field, [value for _, value in self._row]
+            self._row = []

@@ -1,4 +1,4 @@
-"""Text as the model would get it, with the place that it came from."""
+"""Text and ids as the model would get them, with the place that they came from."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ BODY = 1 << 15  # characters of a long text that are tokenized at once
 MARGIN = 512  # and on each side of them, so that the cut changes no token
 LONGEST_VALUE = 1 << 28
 SURROGATE = re.compile("[\ud800-\udfff]")
+KEY = "(a key)"  # ends the field of an object's key
 TOO_LONG = "a value has more than 268 million characters, the limit"
 
 
@@ -19,6 +20,32 @@ class Passage(NamedTuple):
     text: str
     start: int = 0  # only tokens that begin in text[start:end] count
     end: int = LONGEST_VALUE
+
+    @property
+    def is_key(self) -> bool:
+        return self.field is not None and self.field.endswith(KEY)
+
+
+class TokenIds(NamedTuple):
+    """Data that is tokenized already."""
+
+    line: int
+    field: str
+    ids: list[int]
+
+
+class Marker(NamedTuple):
+    """A token that frames turns, spelled out within a message's own text."""
+
+    line: int
+    field: str
+    id: int
+    text: str  # of the message
+    start: int
+    end: int
+
+
+Item = Passage | TokenIds | Marker
 
 
 class Unreadable(InputError):
@@ -47,9 +74,14 @@ def plain_text(parts: Iterable[str]) -> Iterator[Passage]:
         yield Passage(line, None, before + body, len(before))
 
 
-def require_utf8(passage: Passage) -> None:
-    if not passage.text.isascii() and (bad := SURROGATE.search(passage.text)):
-        raise Unreadable(line_of(passage, bad.start()), "not UTF-8 text. Save it as UTF-8")
+def require_unicode(passage: Passage) -> None:
+    bad = None if passage.text.isascii() else SURROGATE.search(passage.text)
+    if bad is None:
+        return
+    cause = f"\\u{ord(bad[0]):04x} is half of a character, which no tokenizer takes. Remove it"
+    if "\udc80" <= bad[0] <= "\udcff":  # as a bad byte is kept
+        cause = "not UTF-8 text. Save it as UTF-8"
+    raise Unreadable(line_of(passage, bad.start()), cause)
 
 
 def line_of(passage: Passage, place: int) -> int:

@@ -1,29 +1,27 @@
-"""Tokenizes passages in batches, and reports each occurrence of a run's bad tokens."""
+"""Tokenizes data in batches, and reports each occurrence of some tokens."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from tokenizers import Tokenizer
+import numpy as np
 from tokenizers.models import BPE
 
-from glitchprober.engine.data.chat import ChatTemplate
-from glitchprober.engine.data.files import files_in, read_file
-from glitchprober.engine.data.passage import Passage, Unreadable, line_of, require_utf8
-from glitchprober.engine.data.records import Records
-from glitchprober.engine.errors import InputError
-from glitchprober.engine.runs.results import Results
-from glitchprober.engine.settings import Format, TokenGroup
+from glitchprober.engine.data.passage import Item, Marker, Passage, TokenIds, line_of
+from glitchprober.engine.data.reading import Data, Reader
+from glitchprober.engine.records.vocabulary import Flags, Vocabulary
 
-BATCH_CHARACTERS, BATCH_PASSAGES = 1 << 20, 1 << 13
-CONTEXT = 30  # characters on each side of a hit
+BATCH_CHARACTERS, BATCH_ITEMS = 1 << 20, 1 << 13
+CONTEXT, CONTEXT_IDS = 30, 8  # characters, or ids, on each side of a hit
 # Offsets cost a little, and tokenizing again costs more: take them at once if hits are this common.
 COMMON_HITS = 0.15
-MOST_NEEDLES = 64
+MOST_NEEDLES = 128
 
-Batch = list[tuple[str, Passage]]  # each with its file
+Batch = list[tuple[str, Any]]  # items, each with its file
+# A token that was looked for, an id beyond the embedding matrix, or a marker in a message's text.
+HitKind = Literal["token", "no-row", "marker"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,116 +32,149 @@ class Hit:
     id: int
     text: str
     context: str
+    kind: HitKind
 
 
-class Check:
-    """After `hits` has run out, the other members hold the totals."""
+class Search:
+    """`counted` are tokens whose occurrences are only counted, in `counts`."""
 
-    def __init__(self, results: Results, group: TokenGroup, allow_partial: bool) -> None:
-        run = results.run
-        if (unchecked := results.counts["unchecked"]) and not allow_partial:
-            raise InputError(
-                f"Run {run.name} leaves {unchecked:,} tokens unchecked, so it could miss some. "
-                "Finish a scan of the whole vocabulary, or add --allow-partial."
-            )
-        try:
-            self._tokenizer = Tokenizer.from_file(str(run.tokenizer_folder / "tokenizer.json"))
-        except Exception as error:  # the library raises nothing narrower
-            raise InputError(f"Run {run.name} holds no tokenizer.json that can be read.") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._template = ChatTemplate.of(run.tokenizer_folder)
-        self._texts = results.vocabulary.texts
-        self._bad = set(results.group(group).nonzero()[0].tolist())
-        self._needles, self._hits_are_common = self._choose_needles(), False
+    def __init__(
+        self,
+        reader: Reader,
+        vocabulary: Vocabulary,
+        wanted: Iterable[int],
+        counted: Flags | None = None,
+    ) -> None:
+        self._reader, self._tokenizer, self._texts = reader, reader.tokenizer, vocabulary.texts
+        self._counted, self._hits_are_common = counted, False
         self.counts: Counter[int] = Counter()
-        self.problems: list[str] = []
-        self.files = self.characters = 0
+        self._look_for({*wanted, *vocabulary.beyond_matrix})
 
-    def hits(
-        self, names: list[str], fields: list[str], format_: Format | None
-    ) -> Iterator[list[Hit]]:
+    def hits(self, data: Data) -> Iterator[list[Hit]]:
         """A list for each batch. One batch is read while the one before is tokenized."""
         with ThreadPoolExecutor(2) as threads:
             waiting = None
-            for batch in _batches(self._passages(names, fields, format_)):
+            for batch in _batches(self._reader.items(data)):
                 waiting, before = threads.submit(self._search, batch), waiting
                 if before:
-                    yield self._counted(before.result())
+                    yield self._add_up(*before.result())
             if waiting:
-                yield self._counted(waiting.result())
-        if not self.characters and not self.problems:
-            self.problems.append(f"There is no text in {', '.join(names)}.")
+                yield self._add_up(*waiting.result())
 
-    def _choose_needles(self) -> set[str] | None:
+    def forget(self, tokens: set[int]) -> None:
+        """Stops looking for these, from one of the next batches on."""
+        if self._wanted & tokens:
+            self._look_for(self._wanted - tokens)
+
+    def _look_for(self, tokens: set[int]) -> None:
+        self._wanted, self._needles = tokens, self._choose_needles(tokens)
+
+    def _choose_needles(self, tokens: set[int]) -> set[str] | None:
         """Strings of which a text with a hit has one, if looking for them is exact and is quicker
         than tokenizing. A normalizer changes the text, and the unknown token stands for any."""
-        unknown = getattr(self._tokenizer.model, "unk_token", "")
-        is_literal = self._tokenizer.normalizer is None and isinstance(self._tokenizer.model, BPE)
-        if not is_literal or self._tokenizer.token_to_id(unknown or "") in self._bad:
+        tokenizer = self._tokenizer
+        unknown = getattr(tokenizer.model, "unk_token", "")
+        is_literal = tokenizer.normalizer is None and isinstance(tokenizer.model, BPE)
+        if not is_literal or tokenizer.token_to_id(unknown or "") in tokens:
             return None
-        needles = {max(self._texts[token].split(" "), key=len) for token in self._bad}
-        return needles if len(needles) <= MOST_NEEDLES else None
+        needles = {max(self._text(token).split(" "), key=len) for token in tokens}
+        return needles if len(needles) <= MOST_NEEDLES and self._counted is None else None
 
-    def _counted(self, hits: list[Hit]) -> list[Hit]:
-        self.counts.update(hit.id for hit in hits)
+    def _text(self, token: int) -> str:
+        if 0 <= token < len(self._texts):
+            return self._texts[token]
+        if 0 <= token < 2**32:
+            return self._tokenizer.id_to_token(token) or ""
+        return ""
+
+    def _add_up(self, hits: list[Hit], counts: Counter[int]) -> list[Hit]:
+        self.counts.update(counts)
         return hits
 
-    def _passages(
-        self, names: list[str], fields: list[str], format_: Format | None
-    ) -> Iterator[tuple[str, Passage]]:
-        def complain(error: OSError) -> None:
-            self.problems.append(f"{error.filename}: {error.strerror}.")
+    def _search(self, batch: Batch) -> tuple[list[Hit], Counter[int]]:
+        counts: Counter[int] = Counter()
+        passages = [item for _, item in batch if isinstance(item, Passage)]
+        encodings = self._encode_those_with_hits(passages, counts)
+        hits: list[Hit] = []
+        for file, item in batch:
+            if isinstance(item, Marker):
+                context = _around(item.text, item.start, item.end)
+                text = self._text(item.id)
+                hits.append(Hit(file, item.line, item.field, item.id, text, context, "marker"))
+            elif isinstance(item, TokenIds):
+                hits += self._among_ids(file, item, counts)
+            elif id(item) in encodings:
+                hits += self._locate(file, item, encodings[id(item)])
+        return hits, counts
 
-        found: set[str] = set()
-        for file in (file for name in names for file in files_in(name, complain)):
-            records = Records(fields, self._template)
-            try:
-                for passage in read_file(file, format_, records):
-                    require_utf8(passage)
-                    self.characters += len(passage.text)
-                    yield file, passage
-                self.files += 1
-            except Unreadable as error:
-                place = "standard input" if file == "-" else file
-                self.problems.append(
-                    f"{place}{f', line {error.line}' if error.line else ''}: {error}."
-                )
-            found |= records.found
-        if (missing := [name for name in fields if name not in found]) and not self.problems:
-            self.problems.append(f"No file has text in a field named {missing[0]}.")
+    def _encode_those_with_hits(
+        self, passages: list[Passage], counts: Counter[int]
+    ) -> dict[int, Any]:
+        """By the identity of their passages."""
+        wanted, needles = self._wanted, self._needles
 
-    def _search(self, batch: Batch) -> list[Hit]:
-        def suspects(encode: Any, batch: Batch) -> list[tuple[tuple[str, Passage], Any]]:
-            encodings = encode([passage.text for _, passage in batch], add_special_tokens=False)
-            pairs = zip(batch, encodings, strict=True)
-            return [pair for pair in pairs if not self._bad.isdisjoint(pair[1].ids)]
+        def with_hits(encode: Any, passages: list[Passage]) -> list[tuple[Passage, Any]]:
+            encodings = encode([passage.text for passage in passages], add_special_tokens=False)
+            pairs = list(zip(passages, encodings, strict=True))
+            if self._counted is not None:
+                self._count([token for pair in pairs for token in _within(*pair)], counts)
+            return [pair for pair in pairs if not wanted.isdisjoint(pair[1].ids)]
 
-        if (needles := self._needles) is not None:
-            batch = [item for item in batch if any(map(item[1].text.__contains__, needles))]
-        count = len(batch)
-        if not self._hits_are_common:
-            batch = [item for item, _ in suspects(self._tokenizer.encode_batch_fast, batch)]
-        found = suspects(self._tokenizer.encode_batch, batch)
+        if needles is not None:
+            passages = [p for p in passages if any(map(p.text.__contains__, needles))]
+        count = len(passages)
+        if not self._hits_are_common and self._counted is None:
+            passages = [p for p, _ in with_hits(self._tokenizer.encode_batch_fast, passages)]
+        found = with_hits(self._tokenizer.encode_batch, passages)
         self._hits_are_common = len(found) > COMMON_HITS * count
-        return [hit for item, encoding in found for hit in self._locate(*item, encoding)]
+        return {id(passage): encoding for passage, encoding in found}
+
+    def _count(self, ids: list[int], counts: Counter[int]) -> None:
+        if self._counted is not None:
+            known = np.array([token for token in ids if 0 <= token < len(self._texts)], np.int64)
+            counts.update(known[self._counted[known]].tolist())
 
     def _locate(self, file: str, passage: Passage, encoding: Any) -> Iterator[Hit]:
-        text, bad = passage.text, self._bad
-        for index, token in [pair for pair in enumerate(encoding.ids) if pair[1] in bad]:
+        wanted = self._wanted
+        for index, token in [pair for pair in enumerate(encoding.ids) if pair[1] in wanted]:
             start, end = encoding.token_to_chars(index)
             if passage.start <= start < passage.end:
-                context = text[max(start - CONTEXT, 0) : end + CONTEXT]
-                line = line_of(passage, start)
-                yield Hit(file, line, passage.field, token, self._texts[token], context)
+                context = _around(passage.text, start, end)
+                yield self._hit(file, line_of(passage, start), passage.field, token, context)
+
+    def _among_ids(self, file: str, item: TokenIds, counts: Counter[int]) -> Iterator[Hit]:
+        ids, rows, wanted = item.ids, len(self._texts), self._wanted
+        self._count(ids, counts)
+        if wanted.isdisjoint(ids) and min(ids) >= 0 and max(ids) < rows:
+            return
+        for index, token in enumerate(ids):
+            is_masked = token == -100 and "input_ids" not in item.field
+            if token in wanted or not (0 <= token < rows or is_masked):
+                near = ids[max(index - CONTEXT_IDS, 0) : index + CONTEXT_IDS + 1]
+                yield self._hit(file, item.line, item.field, token, "".join(map(self._text, near)))
+
+    def _hit(self, file: str, line: int, field: str | None, token: int, context: str) -> Hit:
+        kind: HitKind = "token" if 0 <= token < len(self._texts) else "no-row"
+        token = max(min(token, 2**63 - 1), -(2**63))  # JSON's numbers have no limit
+        return Hit(file, line, field, token, self._text(token), context, kind)
 
 
-def _batches(passages: Iterator[tuple[str, Passage]]) -> Iterator[Batch]:
+def _around(text: str, start: int, end: int) -> str:
+    return text[max(start - CONTEXT, 0) : end + CONTEXT]
+
+
+def _within(passage: Passage, encoding: Any) -> list[int]:
+    """The ids that count, without those of the margins."""
+    pairs = zip(encoding.ids, encoding.offsets, strict=True)
+    return [token for token, (start, _) in pairs if passage.start <= start < passage.end]
+
+
+def _batches(items: Iterator[tuple[str, Item]]) -> Iterator[Batch]:
     batch, size = Batch(), 0
-    for item in passages:
-        batch.append(item)
-        size += len(item[1].text)
-        if size > BATCH_CHARACTERS or len(batch) == BATCH_PASSAGES:
+    for file, item in items:
+        batch.append((file, item))
+        size += len(item.ids if isinstance(item, TokenIds) else item.text)
+        if size > BATCH_CHARACTERS or len(batch) == BATCH_ITEMS:
             yield batch
             batch, size = [], 0
     yield batch

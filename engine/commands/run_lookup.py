@@ -1,0 +1,61 @@
+"""Which run a user means by a model's name."""
+
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.source import present_revision
+from glitchprober.engine.runs import catalog
+from glitchprober.engine.runs.folder import Run
+
+
+def find_run(text: str) -> Run:
+    """By folder, then by name, then by model: the best run of the weights that it has now."""
+    if run := catalog.named_run(text):
+        return run
+    return catalog.best_first(present_runs(text))[0]
+
+
+def find_unfinished(text: str) -> Run:
+    if run := catalog.named_run(text):
+        return run
+    runs = present_runs(text)
+    unfinished = [run for run in runs if catalog.overview(run).state != "finished"]
+    return catalog.best_first(unfinished or runs)[0]
+
+
+def find_running(text: str) -> Run:
+    """Whatever has become of its model."""
+    runs = _named_or_all(text)
+    return next((run for run in runs if run.is_locked()), runs[0])
+
+
+def find_only_run(text: str) -> Run:
+    runs = _named_or_all(text)
+    if len(runs) > 1:
+        names = ", ".join(run.name for run in runs)
+        raise InputError(f"{text} has {len(runs)} runs. Name one of them: {names}")
+    return runs[0]
+
+
+def present_runs(model: str) -> list[Run]:
+    """Where the weights are not at hand, those that were scanned last count as the present ones."""
+    runs = _all_runs(model)
+    name = runs[0].manifest.model
+    revision = present_revision(name) or runs[0].manifest.revision
+    present = [run for run in runs if run.manifest.revision == revision]
+    if not present:
+        raise InputError(
+            f"{name} has changed since it was scanned. Scan it anew (glitchprober scan {name}), "
+            f"or name the run of the earlier weights: {catalog.best_first(runs)[0].name}"
+        )
+    return present
+
+
+def _named_or_all(text: str) -> list[Run]:
+    run = catalog.named_run(text)
+    return [run] if run else _all_runs(text)
+
+
+def _all_runs(model: str) -> list[Run]:
+    runs = catalog.runs_of(model)
+    if not runs:
+        raise InputError(f"There is no run of '{model}'. `glitchprober runs` lists them all.")
+    return runs
