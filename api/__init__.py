@@ -7,6 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from glitchprober.callback import FindingsError as FindingsError
+    from glitchprober.callback import TrainerCallback as TrainerCallback
+    from glitchprober.engine.commands.doctor import DoctorReport as DoctorReport
+    from glitchprober.functions import doctor as doctor
     from glitchprober.engine.errors import InputError as InputError
     from glitchprober.engine.errors import JobError as JobError
     from glitchprober.engine.records.diagnosis import Finding as Finding
@@ -23,8 +27,12 @@ if TYPE_CHECKING:
 _MODULES = {
     "check": "functions",
     "compare": "functions",
+    "doctor": "functions",
     "fix": "functions",
     "scan": "functions",
+    "TrainerCallback": "callback",
+    "FindingsError": "callback",
+    "DoctorReport": "engine.commands.doctor",
     "CheckResult": "results",
     "CompareResult": "results",
     "ScanResult": "results",

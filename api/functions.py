@@ -4,6 +4,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,7 +12,14 @@ from glitchprober.engine.commands import fix as fix_command
 from glitchprober.engine.commands import in_memory
 from glitchprober.engine.commands import scan as scan_command
 from glitchprober.engine.commands.fix_request import FixRequest
-from glitchprober.engine.data.search import Check
+from glitchprober.engine.commands import doctor as doctor_command
+from glitchprober.engine.commands.compare import add_drift
+from glitchprober.engine.commands.doctor import DoctorReport
+from glitchprober.engine.commands.run_lookup import find_run
+from glitchprober.engine.data.check import Check
+from glitchprober.engine.data.reading import Data
+from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.steps import Steps
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.source import InMemory
 from glitchprober.engine.runs import catalog
@@ -20,6 +28,7 @@ from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.runs.scorecards import Scorecard
 from glitchprober.engine.settings import (
+    DOCTOR_SETTINGS,
     EXECUTION_SETTINGS,
     CheckSettings,
     FixSettings,
@@ -28,7 +37,6 @@ from glitchprober.engine.settings import (
     from_typed,
     make_settings,
 )
-from glitchprober.gp_tui.text.data import comparison_notes
 from glitchprober.results import CheckResult, CompareResult, ScanResult, Token
 from glitchprober.running import run_job
 
@@ -40,6 +48,8 @@ Name: TypeAlias = str | os.PathLike[str]
 Model: TypeAlias = "Name | Module"  # a Hugging Face name, a folder, or a model in memory
 Scanned: TypeAlias = "Model | ScanResult"  # or a run's name or folder
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase | None"  # of a model in memory
+Files: TypeAlias = Name | Iterable[Any]  # files and folders, or the records of a data set
+Allowed: TypeAlias = int | str | Iterable[int | str]
 Ids: TypeAlias = Iterable[int] | str | None
 
 
@@ -94,30 +104,61 @@ def fix(
     if isinstance(given, InMemory):
         work = partial(in_memory.fix, given, run, request, execution)
     else:
-        work = partial(fix_command.fix, catalog.find_run(given), request, execution)
+        work = partial(fix_command.fix, find_run(given), request, execution)
     scorecard = run_job(work, progress).read_scorecard()
     assert scorecard is not None
     return scorecard
 
 
+def doctor(
+    model: Model,
+    files: Files = (),
+    *,
+    tokenizer: Tokenizer = None,
+    allow: Allowed = (),
+    field: str | Iterable[str] = (),
+    format: Format | None = None,
+    progress: bool = True,
+    **options: object,
+) -> DoctorReport:
+    """The findings about a model and its training data, without a whole scan. It raises if
+    anything could not be read or judged."""
+    _require_among(options, DOCTOR_SETTINGS)
+    settings, given = make_settings(_as_typed(options)), _given(model, tokenizer)
+    examine = partial(doctor_command.doctor, _data(files, field, format), _allowed(allow), settings)
+
+    def work(job: Job) -> Steps[DoctorReport]:
+        if isinstance(given, InMemory):
+            return in_memory.with_model(given, settings, partial(examine, job), job)
+        return examine(job, given)
+
+    report = run_job(work, progress)
+    if report.problems:
+        raise InputError("\n".join(report.problems))
+    return report
+
+
 def check(
     model: Scanned,
-    files: Name | Iterable[Name],
+    files: Files,
     *,
     tokenizer: Tokenizer = None,
     tokens: TokenGroup = "broken",
+    allow: Allowed = (),
     field: str | Iterable[str] = (),
     format: Format | None = None,
     allow_partial: bool = False,
     progress: bool = True,
 ) -> CheckResult:
-    """Finds a scanned model's broken tokens in files. It raises if any could not be read."""
-    from_typed(CheckSettings, {"tokens": tokens, "format": format})
-    search = Check(Results(_run_of(model, tokenizer, progress)), tokens, allow_partial)
-    hits = [hit for batch in search.hits(_names(files), _names(field), format) for hit in batch]
+    """Finds a scanned model's broken tokens in data. It raises if any could not be read."""
+    from_typed(CheckSettings, {"tokens": tokens})
+    data = _data(files, field, format)
+    run, _ = _run_of(model, tokenizer, progress)
+    search = Check(Results(run), tokens, allow_partial, _allowed(allow))
+    hits = [hit for batch in search.hits(data) for hit in batch]
     if search.problems:
         raise InputError("\n".join(search.problems))
-    return CheckResult(hits, search.counts, search.files)
+    return CheckResult(hits, search.counts, search.files, search.unchecked.total())
 
 
 def compare(
@@ -126,27 +167,25 @@ def compare(
     *,
     tokenizer: Tokenizer = None,
     tokens: TokenGroup = "broken",
+    allow: Allowed = (),
+    allow_partial: bool = False,
+    runs_only: bool = False,
     progress: bool = True,
+    **options: object,
 ) -> CompareResult:
-    """Which tokens went bad between two scanned models, and which got well."""
+    """What went bad between two scanned models, and what got well."""
     from_typed(CheckSettings, {"tokens": tokens})
-    runs = [_run_of(model, tokenizer, progress) for model in (first, second)]
-    comparison = Comparison(*map(Results, runs))
-    changes = comparison.changes[tokens]
-    by_id = {token.id: token for token in ScanResult(runs[1]).tokens("all")}
+    _require_among(options, EXECUTION_SETTINGS)
+    runs, given = zip(*(_run_of(m, tokenizer, progress) for m in (first, second)), strict=True)
+    comparison = Comparison(Results(runs[0]), Results(runs[1]), _allowed(allow), allow_partial)
+    if not runs_only:
+        run_job(partial(add_drift, comparison, _as_typed(options), (given[0], given[1])), progress)
+    return CompareResult.of(comparison, tokens)
 
-    def in_second(pairs: list[Pair]) -> list[Token]:
-        return [by_id[token] for _, token in pairs]
 
-    return CompareResult(
-        new=in_second(changes.new),
-        gone=in_second(changes.gone),
-        unchanged=in_second(changes.unchanged),
-        near_ties=in_second(changes.near_ties),
-        only_second=[by_id[token] for token in changes.only_second],
-        compared=comparison.compared,
-        notes=comparison_notes(comparison),
-    )
+def _require_among(options: Iterable[str], known: set[str]) -> None:
+    if unknown := sorted(set(options) - known):
+        raise InputError(f"There is no option {unknown[0]} here.")
 
 
 def _given(model: Model, tokenizer: Tokenizer) -> str | InMemory:
@@ -159,14 +198,33 @@ def _given(model: Model, tokenizer: Tokenizer) -> str | InMemory:
     return InMemory(model, tokenizer)
 
 
-def _run_of(model: Scanned, tokenizer: Tokenizer, progress: bool) -> Run:
+def _run_of(model: Scanned, tokenizer: Tokenizer, progress: bool) -> tuple[Run, InMemory | None]:
     if isinstance(model, ScanResult):
-        return Run(model.run)
+        return Run(model.run), model._in_memory()
     if isinstance(model, str | os.PathLike):
-        return catalog.find_run(os.fspath(model))
+        return find_run(os.fspath(model)), None
     given = _given(model, tokenizer)
     assert isinstance(given, InMemory)
-    return run_job(partial(in_memory.find_run, given), progress)
+    return run_job(partial(in_memory.find_run, given), progress), given
+
+
+def _data(files: Files, field: str | Iterable[str], format: Format | None) -> Data:
+    from_typed(CheckSettings, {"format": format})
+    if isinstance(files, str | os.PathLike):
+        files = [files]
+    if isinstance(files, list | tuple) and all(isinstance(f, str | os.PathLike) for f in files):
+        return Data(_names(files), _names(field), format)
+    if isinstance(files, Mapping):  # a DatasetDict
+        return Data(fields=_names(field), records=chain.from_iterable(files.values()))
+    records = iter(files)
+    first = list(islice(records, 1))
+    if first and isinstance(first[0], str | os.PathLike):  # such as a glob's
+        return Data(_names([*first, *records]), _names(field), format)
+    return Data(fields=_names(field), records=chain(first, records))
+
+
+def _allowed(allow: Allowed) -> list[str]:
+    return [str(allow)] if isinstance(allow, int | str) else list(map(str, allow))
 
 
 def _names(names: Name | Iterable[Name]) -> list[str]:

@@ -4,13 +4,17 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from glitchprober.engine.data.search import Hit
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.source import InMemory
 from glitchprober.engine.records.diagnosis import Cause, Finding
 from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.engine.records.drift import DriftedRow, ScriptTotal
+from glitchprober.engine.runs.comparison import Comparison, Pair
+from glitchprober.engine.settings import TokenGroup
+from glitchprober.gp_tui.text.comparison import comparison_notes
 from glitchprober.engine.runs.export import records
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
@@ -77,6 +81,7 @@ class CheckResult:
     hits: list[Hit]
     counts: Counter[int]  # hits, by the token's id
     files: int  # that were read
+    unchecked: int  # tokens of the data that a partial run has not tested
 
 
 @dataclass(frozen=True)
@@ -88,5 +93,31 @@ class CompareResult:
     unchanged: list[Token]
     near_ties: list[Token]
     only_second: list[Token]
+    drifted: list[DriftedRow]
+    drift_measured: bool
+    scripts: list[ScriptTotal]
+    findings: list[Finding]
     compared: int
     notes: list[str]
+
+    @classmethod
+    def of(cls, comparison: Comparison, group: TokenGroup) -> Self:
+        changes = comparison.changes[group]
+        by_id = {token.id: token for token in ScanResult(comparison.second.run).tokens("all")}
+
+        def in_second(pairs: list[Pair]) -> list[Token]:
+            return [by_id[token] for _, token in pairs]
+
+        return cls(
+            new=in_second(changes.new),
+            gone=in_second(changes.gone),
+            unchanged=in_second(changes.unchanged),
+            near_ties=in_second(changes.near_ties),
+            only_second=[by_id[token] for token in changes.only_second],
+            drifted=comparison.drifted,
+            drift_measured=comparison.drift is not None,
+            scripts=comparison.by_script(group),
+            findings=comparison.findings,
+            compared=comparison.compared,
+            notes=comparison_notes(comparison),
+        )

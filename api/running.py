@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import TypeVar
 
 from tqdm.auto import tqdm
 
 from glitchprober.engine.errors import InputError, JobError
 from glitchprober.engine.escapes import printable
-from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.jobs.job import Job, keep_value
 from glitchprober.engine.jobs.progress import Progress
 from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.engine.steps import Steps
@@ -19,17 +20,13 @@ T = TypeVar("T")
 DRAW_SECONDS = 0.25
 
 
-def run_job(work: Callable[[Job], Steps[T]], progress: bool) -> T:
+def run_job(work: Callable[[Job], Steps[T]], progress: bool, notes: bool = True) -> T:
     """The engine thread does the work, so the caller's `no_grad` or autocast has no effect on it."""
     values: list[T] = []
-
-    def keep_value(job: Job) -> Steps[None]:
-        values.append((yield from work(job)))
-
     scheduler = Scheduler()
-    job = scheduler.submit(keep_value)
+    job = scheduler.submit(partial(keep_value, work, values))
     try:
-        with closing(ProgressBar(progress)) as bar:
+        with closing(ProgressBar(progress, notes)) as bar:
             while not job.wait(DRAW_SECONDS):
                 bar.show(job.snapshot)
             bar.show(job.snapshot)
@@ -47,7 +44,8 @@ def run_job(work: Callable[[Job], Steps[T]], progress: bool) -> T:
 class ProgressBar:
     """One bar for the stage at hand. Notes are printed even without it."""
 
-    def __init__(self, is_wanted: bool) -> None:
+    def __init__(self, is_wanted: bool, with_notes: bool) -> None:
+        self._with_notes = with_notes
         self._bar = tqdm(
             leave=False,
             disable=None if is_wanted else True,  # None: only on a terminal or in a notebook
@@ -57,7 +55,7 @@ class ProgressBar:
         self._notes = 0
 
     def show(self, progress: Progress) -> None:
-        for note in progress.notes[self._notes :]:
+        for note in progress.notes[self._notes :] if self._with_notes else ():
             tqdm.write(printable(note), file=sys.stderr)
         self._notes = len(progress.notes)
         done, total = progress.stages.get(progress.stage, (0, 0))

@@ -16,7 +16,7 @@ from pyarrow import parquet
 from tokenizers import Tokenizer
 
 from benchmarks.commands import measure
-from glitchprober.engine.runs.catalog import find_run
+from glitchprober.engine.commands.run_lookup import find_run
 
 VALUE, BATCH = 2000, 512  # characters, and values in one call of the tokenizer
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from benchmarks import real_text
-from glitchprober.engine.runs.catalog import find_run
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs.fixes import Fix
 from tests.reference import Reference
 

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import real_text
 from glitchprober.engine.records.vocabulary import Verdict
-from glitchprober.engine.runs.catalog import find_run
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui.text import phrases
 

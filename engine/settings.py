@@ -34,6 +34,7 @@ EXECUTION_SETTINGS = {
     "stock_kernels",
     "trust_remote_code",
 }
+DOCTOR_SETTINGS = (EXECUTION_SETTINGS | {"probe", "dtype"}) - {"gpus"}
 
 
 def _canonical_ranges(text: str | None) -> str | None:

@@ -11,6 +11,16 @@ Steps: TypeAlias = Generator[None, None, T]
 POLL_SECONDS = 0.1
 
 
+def finish(steps: Steps[T]) -> T:
+    """Takes all the steps at once."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            value: T = end.value
+            return value
+
+
 def in_background(work: Callable[[], T]) -> Future[T]:
     """Starts work that cannot be cut into steps. Unlike an executor's, it never delays exit."""
     future: Future[T] = Future()

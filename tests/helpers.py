@@ -15,6 +15,7 @@ from glitchprober.engine.model.loading import fetch_model
 from glitchprober.engine.model.source import resolve
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.settings import Settings
+from glitchprober.engine.steps import finish
 from glitchprober.gp_tui.cli import execute
 
 SMOL, GPT2, PYTHIA = REAL_MODELS = (
@@ -26,14 +27,6 @@ EMBEDDINGS = "model.embed_tokens.weight"
 COMMAND = shutil.which("glitchprober", path=Path(sys.executable).parent) or "glitchprober"
 # Many blocks in every stage, and a sample with enough failures for a classifier.
 SMALL_BLOCKS = ("--block-size", "64", "--sample-rate", "0.4", "--components", "8")
-
-
-def finish(steps):
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            return end.value
 
 
 def load(name, **settings):

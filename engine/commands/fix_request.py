@@ -10,6 +10,8 @@ from glitchprober.engine.data.keep import read_keep_files
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.source import resolve
 from glitchprober.engine.records.vocabulary import Verdict
+from glitchprober.engine.records.drift import Drift, Side
+from glitchprober.engine.runs.comparison import drift_record
 from glitchprober.engine.runs.fixes import FixPlan, tokens_to_fix
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import FixSettings, expand_ranges
@@ -34,7 +36,9 @@ def make_plan(request: FixRequest, results: Results) -> Steps[FixPlan]:
     if settings.method != "embedding" and (request.reference is not None or request.meanings):
         raise InputError("--from and --as choose new embedding rows. Use --method embedding.")
     meanings = _meanings(request.meanings, len(results.vocabulary))
-    tokens = list(dict.fromkeys([*meanings, *tokens_to_fix(results, settings)]))
+    reference = None if request.reference is None else (yield from _reference(request.reference))
+    drifted = _drifted(results, settings, reference[1]) if reference else {}
+    tokens = list(dict.fromkeys([*meanings, *tokens_to_fix(results, settings), *drifted]))
     skipped = _skipped(results, settings, tokens)
     if not tokens:
         raise InputError(_nothing_to_fix(results, settings, skipped))
@@ -44,7 +48,8 @@ def make_plan(request: FixRequest, results: Results) -> Steps[FixPlan]:
         skipped=skipped,
         keep=read_keep_files(list(request.keep), results.run),
         meanings=meanings,
-        reference=None if request.reference is None else (yield from _reference(request.reference)),
+        reference=reference,
+        drifted=drifted,
     )
 
 
@@ -67,6 +72,17 @@ def _reference(name: str) -> Steps[tuple[str, str]]:
     if source.base is not source:
         raise InputError(f"--from takes a whole model, and {name} is an adapter. Give its base.")
     return source.name, source.revision
+
+
+def _drifted(results: Results, settings: FixSettings, revision: str) -> dict[int, list[Side]]:
+    drift = results.run.read_record(drift_record(revision), Drift) or Drift()
+    count = len(results.vocabulary)
+    asked = set(expand_ranges(settings.ids, count, "ids")) if settings.ids else range(count)
+    sides: dict[int, list[Side]] = {}
+    for row in drift.rows:
+        if row.id in asked:
+            sides.setdefault(row.id, []).append(row.side)
+    return sides
 
 
 def _skipped(results: Results, settings: FixSettings, tokens: list[int]) -> dict[int, str]:

@@ -36,7 +36,8 @@ def begin_scan(
     text_ids = encode_head(model, load_probe("copy").template)  # the longest built-in prompt
     reading = in_background(partial(read_vocabulary, model))  # while the device warms up
     try:
-        points = HookPoints(model.module, layers)
+        reads_features = STRATEGIES[settings.strategy].feature_sets
+        points = HookPoints(model.module, layers if reads_features else [])
         warm_up(model, text_ids, job)
     finally:
         vocabulary = reading.result()  # within this step, so that nothing else uses the tokenizer
@@ -96,7 +97,7 @@ def stored_scan(run: Run, settings: Settings, with_features: bool, job: Job) -> 
     model = yield from job.models.load_for_run(run, settings, job)
     make = partial(make_decoder, model, run.vocabulary.texts, settings, job)
     decoder, *confirmation = map(make, manifest.probes)
-    points = HookPoints(model.module, manifest.key_layers) if with_features else None
+    points = HookPoints(model.module, manifest.key_layers) if with_features and manifest.hook_points else None
     examiner = None
     if manifest.checkup and confirmation:
         words = control_words(run.vocabulary)

@@ -10,6 +10,7 @@ from glitchprober.engine.diagnose.control_tokens import examine_control_tokens
 from glitchprober.engine.diagnose.examiner import Examiner
 from glitchprober.engine.diagnose.running_text import COMES_BACK
 from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, WRITES_ABOVE
+from glitchprober.engine.diagnose.tying import tying_findings
 from glitchprober.engine.errors import InputError, JobError
 from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.model.loading import LanguageModel
@@ -72,7 +73,7 @@ class Examination:
         stops = stopping.stop_findings(model, answers)
         explained = [answer.end_id for answer in answers if answer.end_id is not None]
         self._update(
-            answers=answers, findings=[*stops, *tokenizer_fit.marker_findings(model, explained)]
+            answers=answers, findings=[*stops, *tokenizer_fit.marker_findings(model, explained), *tying_findings(model)]
         )
 
     @property

@@ -87,12 +87,17 @@ def stop_findings(model: LanguageModel, answers: list[StopReply]) -> list[Findin
 def _never_stops(model: LanguageModel, ended: int, asked: int) -> Finding:
     ids = id_list(model.markers.end_of_turn) or model.markers.stop_ids
     name = label(model.tokenizer, ids[0]) if ids else "a stop token"
+    advice = (
+        f"Fine-tune it on answers whose labels end with {name}. A pad token with that id masks "
+        "those labels, and LoRA cannot learn an untrained one unless it trains its rows."
+    )
+    if model.is_tied:
+        advice += " If training had its own output matrix, save it with tie_word_embeddings false."
     return Finding(
         kind="never-stops",
         ids=ids,
         message=f"The model ended {ended} of {asked} short answers within {REPLY_TOKENS} tokens.",
-        advice=f"Fine-tune it on answers whose labels end with {name}. A pad token with that id "
-        "masks those labels, and LoRA cannot learn an untrained one unless it trains its rows.",
+        advice=advice,
     )
 
 

@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import TypeVar
 
 from filelock import FileLock
 
@@ -20,7 +21,13 @@ from glitchprober.profiles.reading import ProfileError
 
 PUBLISH_SECONDS = 0.5
 
+T = TypeVar("T")
 Work = Callable[["Job"], Steps[object]]
+
+
+def keep_value(work: Callable[["Job"], Steps[T]], values: list[T], job: "Job") -> Steps[None]:
+    """Does the work, and appends what it returns."""
+    values.append((yield from work(job)))
 
 
 class Interrupted(Exception):

@@ -86,8 +86,8 @@ def require_unchanged(run: Run) -> Steps[None]:
     source = Source(run.manifest.model, run.manifest.revision)
     if source.is_in_memory:
         raise InputError(
-            f"Run {run.name} is of a model that was in memory. Give that model to the Python API, "
-            "or save it and scan its folder."
+            f"Run {run.name} is of a model that was in memory. Give that model, unchanged, to the "
+            "Python API, or save it and scan its folder."
         )
     if source.is_folder:
         if not Path(source.name).is_dir():

@@ -69,6 +69,7 @@ def borrowed(given: InMemory, stock_kernels: bool) -> Iterator[LanguageModel]:
         _keep_random_state(module, undo)
         _freeze(module, undo)
         _use_eager_attention(module, undo)
+        _leave_autocast(module, undo)
         _use_plain_embedding_layers(module, undo)
         non_finite_ids = replace_non_finite_rows(module)
         forward = Forward(module, stock_kernels)
@@ -112,6 +113,13 @@ def _use_eager_attention(module: Any, undo: ExitStack) -> None:
         if isinstance(part, PreTrainedModel):
             undo.callback(vars(part.config).update, dict(vars(part.config)))
     module.config._attn_implementation = "eager"
+
+
+def _leave_autocast(module: Any, undo: ExitStack) -> None:
+    """For mixed precision, accelerate wraps the model's forward and keeps the original."""
+    if "_original_forward" in vars(module):
+        undo.callback(setattr, module, "forward", module.forward)
+        module.forward = module._original_forward
 
 
 def _use_plain_embedding_layers(module: Any, undo: ExitStack) -> None:

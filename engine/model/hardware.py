@@ -1,6 +1,7 @@
 """Chooses the device and dtype, and measures memory."""
 
 import math
+import os
 from pathlib import Path
 
 import psutil
@@ -25,8 +26,10 @@ def set_limits(devices: list[torch.device], memory: int | None) -> None:
             total = torch.cuda.get_device_properties(device).total_memory
             allowed = total if memory is None else max(memory - CUDA_CONTEXT_BYTES, 0)
             torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0), device)
-    for quota, period in _cgroup_limits("cpu.max"):
-        torch.set_num_threads(min(torch.get_num_threads(), math.ceil(quota / period)))
+    cores = [math.ceil(quota / period) for quota, period in _cgroup_limits("cpu.max")]
+    if hasattr(os, "sched_getaffinity"):
+        cores.append(len(os.sched_getaffinity(0)))
+    torch.set_num_threads(min([torch.get_num_threads(), *cores]))
 
 
 def is_limited() -> bool:

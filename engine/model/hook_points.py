@@ -11,10 +11,6 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
-from transformer_lens.hook_points import HookPoint
-from transformer_lens.model_bridge import generalized_components as components
-from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
 from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
@@ -26,7 +22,7 @@ Pick = Callable[[Any, Any], Tensor | None]
 class _Site:
     module: nn.Module
     pick: Pick
-    point: HookPoint
+    point: Any  # a HookPoint
     before: bool  # the activation is the module's input, and a hook may replace it
 
 
@@ -36,6 +32,12 @@ class HookPoints:
     def __init__(self, model: PreTrainedModel, layers: list[int]) -> None:
         self._sites: dict[str, _Site] = {}
         self.activation: Callable[[Tensor], Tensor] = nn.Identity()
+        if not layers:
+            return  # without importing TransformerLens, which takes seconds
+        from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+        from transformer_lens.hook_points import HookPoint
+        from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
+
         try:
             config = build_bridge_config_from_hf(
                 model.config, type(model).__name__, str(model.name_or_path), model.dtype
@@ -85,6 +87,8 @@ def _replace(site: _Site, _: nn.Module, inputs: Any) -> tuple[Any, ...]:
 
 def _places(block: dict[str, Any]) -> Iterator[tuple[str, str, Pick]]:
     """(hook name, module path in a block, where the activation is) for one architecture."""
+    from transformer_lens.model_bridge import generalized_components as components
+
     if "attn" in block:
         yield "attn.hook_pattern", block["attn"].name, lambda _, output: output[1]
     mlp = block.get("mlp")

@@ -16,6 +16,7 @@ CHUNK_ROWS = 8192
 SKETCH_WIDTH = 64
 SAME_DIRECTION = 0.99  # cosine, after centring
 MAX_CANDIDATES = 2048
+NEAR_MEAN = 0.1  # of the median distance from it; a few steps of training move a new row less
 
 UNTRAINED_BELOW = 0.5
 # A chat marker that only fine-tuning has trained works well, though its tied row has moved little:
@@ -51,7 +52,7 @@ def looks_untrained(indicator: Floats, tied: bool, control: Flags) -> Flags:
 def _never_trained(inputs: Tensor, norms: Tensor, sketch: Tensor) -> Tensor:
     """Rows as resizing a matrix leaves them: zero, the mean of the others, or a copy of one."""
     spread = sketch.norm(dim=1)
-    blank: Tensor = ~(norms > 1e-3 * norms.nanmedian()) | (spread < 1e-2 * spread.nanmedian())
+    blank: Tensor = ~(norms > 1e-3 * norms.nanmedian()) | (spread < NEAR_MEAN * spread.nanmedian())
     order = sketch[:, 0].argsort()  # copies end up side by side
     gaps = (sketch[order[1:]] - sketch[order[:-1]]).norm(dim=1)
     close = (gaps < 1e-3 * spread.nanmedian()).nonzero()[:, 0]

@@ -8,10 +8,9 @@ from typing import Any
 
 import orjson
 import xxhash
-from huggingface_hub import constants, errors, hf_hub_download
 
 from glitchprober.engine.errors import InputError, first_line
-from glitchprober.engine.steps import Steps, in_background, result_of
+from glitchprober.engine.steps import Steps, finish, in_background, result_of
 from glitchprober.profiles.reading import typed_path
 
 # Files that decide how a model behaves. Notes or exports saved beside them change nothing.
@@ -85,12 +84,40 @@ def resolve(model: str) -> Steps[Source]:
         return Source(str(folder.resolve()), revision)
     if folder.exists():
         raise InputError(f"{model} is a file. Give the folder that holds the model's config.json.")
+    from huggingface_hub import errors, hf_hub_download  # slow, and a folder has no use for it
+
     # This also falls back to the cached revision when there is no network.
     request = in_background(lambda: hf_hub_download(model, "config.json"))
     try:
         return Source(model, Path((yield from result_of(request))).parent.name)
     except (OSError, ValueError, errors.EntryNotFoundError) as error:
         raise hub_refusal(model, error) from error
+
+
+def present_revision(name: str) -> str | None:
+    """That of the files on this machine, if there are any."""
+    try:
+        if Path(name).is_absolute():
+            return finish(resolve(name)).revision if Path(name).is_dir() else None
+        return (_cache_folder(name) / "refs" / "main").read_text().strip()
+    except (InputError, OSError):
+        return None
+
+
+def is_at_hand(source: Source) -> bool:
+    """Whether it can be loaded without a download."""
+    if source.base is not source and not is_at_hand(source.base):
+        return False
+    if source.is_folder:
+        return Path(source.name).is_dir()
+    snapshot = _cache_folder(source.name) / "snapshots" / source.revision
+    return any(any(snapshot.glob(kind)) for kind in WEIGHT_FILES)
+
+
+def _cache_folder(name: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
 
 
 def _base_name(adapter: Path) -> str:
@@ -123,6 +150,8 @@ def _fingerprint(folder: Path) -> Steps[str]:
 
 def hub_refusal(model: str, error: BaseException) -> InputError:
     """Why Hugging Face did not hand over `model`, and the way out."""
+    from huggingface_hub import errors
+
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     if isinstance(error, errors.GatedRepoError):
@@ -148,7 +177,7 @@ def hub_refusal(model: str, error: BaseException) -> InputError:
 def cached_models() -> list[str]:
     """Names of the causal language models in the Hugging Face cache."""
     names = set()
-    for config in Path(constants.HF_HUB_CACHE).glob("models--*/snapshots/*/config.json"):
+    for config in _cache_folder("").parent.glob("models--*/snapshots/*/config.json"):
         try:
             classes = str(orjson.loads(config.read_bytes()).get("architectures"))
         except (OSError, orjson.JSONDecodeError):

@@ -63,6 +63,13 @@ def label(tokenizer: PreTrainedTokenizerBase, token: int) -> str:
 
 
 def read_vocabulary(model: LanguageModel) -> Vocabulary:
+    if "vocabulary" not in model.prepared:
+        model.prepared["vocabulary"] = _read_vocabulary(model)
+    vocabulary: Vocabulary = model.prepared["vocabulary"]
+    return vocabulary
+
+
+def _read_vocabulary(model: LanguageModel) -> Vocabulary:
     tokenizer = model.tokenizer
     inputs, outputs, rows = model.embeddings, model.output_embeddings, model.rows
     pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}

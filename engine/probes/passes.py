@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +19,8 @@ CACHED_LOGITS = 1 << 18  # that a CPU normalises without leaving its cache
 
 # (logits [rows, vocabulary], a token for each row) -> [rows]
 Measure = Callable[[Tensor, Tensor], Tensor]
+# (each row's first token) -> hooks for that one pass
+Hooks = Callable[[list[int]], AbstractContextManager[object]]
 
 
 @dataclass(frozen=True)
@@ -33,14 +36,14 @@ class Passes:
         self._heads: dict[tuple[int, ...], Head] = {}
 
     def measure(
-        self, head_ids: list[int], prompts: list[Prompt], measure: Measure
+        self, head_ids: list[int], prompts: list[Prompt], measure: Measure, hooks: Hooks = nullcontext
     ) -> Steps[list[float]]:
         """For each prompt, the sum over its answer."""
-        attempt = partial(self._measure, head_ids, prompts, measure)
+        attempt = partial(self._measure, head_ids, prompts, measure, hooks)
         return (yield from retry_with_less(attempt, self._halve))
 
     def _measure(
-        self, head_ids: list[int], prompts: list[Prompt], measure: Measure
+        self, head_ids: list[int], prompts: list[Prompt], measure: Measure, hooks: Hooks
     ) -> Steps[list[float]]:
         by_shape = defaultdict(list)
         for number, prompt in enumerate(prompts):
@@ -52,7 +55,8 @@ class Passes:
             self._rows = min(fitting, self._most_rows, len(numbers))
             for start in range(0, len(numbers), self._rows):
                 batch = numbers[start : start + self._rows]
-                found = self._pass(head, [prompts[number] for number in batch], measure)
+                with hooks([prompts[number].ids[0] for number in batch]):
+                    found = self._pass(head, [prompts[number] for number in batch], measure)
                 sums.update(zip(batch, found, strict=True))
                 yield
         return [sums[number] for number in range(len(prompts))]

@@ -11,8 +11,13 @@ FindingKind = Literal[  # worst first
     "intrusive-token",
     "ids-beyond-matrix",
     "template-untrained",
+    "stop-token-masked",
+    "stop-token-missing",
+    "marker-in-message",
+    "head-retied",
     "stop-id-mismatch",
     "never-stops",
+    "drifted-tokens",
     "broken-tokens",
 ]
 

@@ -2,39 +2,84 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import get_args
 
 from glitchprober.engine.escapes import quoted
 from glitchprober.engine.records.diagnosis import Cause, Finding, FindingKind
+from glitchprober.engine.records.drift import Drift, totals_by_script
 from glitchprober.engine.records.vocabulary import Vocabulary
 
-NAMED = 8  # tokens in a message
+NAMED, MOST_LISTED = 8, 32  # tokens in a message, and ids in advice
 
 
 def collect(
     about_model: list[Finding], causes: Mapping[int, Cause | None], vocabulary: Vocabulary, run: str
 ) -> list[Finding]:
     """Worst first. `causes` has every broken token, and `run` is what commands call the run."""
+    found = [broken_tokens(causes, vocabulary, run)] if causes else []
     run = shlex.quote(run)
-    found = [*about_model, *_ids_beyond_matrix(vocabulary)]
+    found += [*about_model, *_ids_beyond_matrix(vocabulary)]
     if ids := [token for token, cause in causes.items() if cause == "non-finite"]:
         found.append(_non_finite(ids, vocabulary, run))
     if ids := [token for token, cause in causes.items() if cause == "intrusive"]:
         found.append(_intrusive(ids, vocabulary, run))
     if ids := [token for token in vocabulary.template_ids if token in causes]:
         found.append(_template_untrained(ids, vocabulary, run))
-    if causes:
-        found.append(_broken_tokens(causes, vocabulary, run))
+    return in_order(found)
+
+
+def in_order(found: Iterable[Finding]) -> list[Finding]:
     kinds = get_args(FindingKind)
     return sorted(found, key=lambda f: (f.severity != "error", kinds.index(f.kind)))
 
 
-def non_finite_weights(names: list[str]) -> Finding:
-    more = f" and {len(names) - 1:,} more tensors" if names[1:] else ""
+def merged(general: list[Finding], specific: list[Finding]) -> list[Finding]:
+    """A specific finding takes the place of a general one of its kind."""
+    kinds = {finding.kind for finding in specific}
+    return in_order([*(finding for finding in general if finding.kind not in kinds), *specific])
+
+
+def about_drift(drift: Drift, vocabulary: Vocabulary, run: str, base: str) -> list[Finding]:
+    if not (ids := drift.ids):
+        return []
+    restore = f"`glitchprober fix {shlex.quote(run)} --from {shlex.quote(base)} --save DIR`"
+    if len(drift.retied) > len(ids) / 2:
+        finding = Finding(
+            kind="head-retied",
+            ids=ids,
+            message="Trained output rows were lost when the output matrix was tied to the input "
+            f"matrix again: {names(ids, vocabulary)}.",
+            advice="Save or merge the model again with tie_word_embeddings set to false, or take "
+            f"the rows back with {restore}.",
+        )
+        return [finding]
+    worst = max(totals_by_script(ids, vocabulary.texts), key=lambda total: total.lost)
+    subject = "1 token has" if len(ids) == 1 else f"{len(ids):,} tokens have"
+    finding = Finding(
+        kind="drifted-tokens",
+        ids=ids,
+        message=f"{subject} become less likely through a moved row ({worst.script}: "
+        f"{worst.lost:,} of {worst.tokens:,}): {names(ids, vocabulary)}.",
+        advice=f"{restore} takes the earlier rows back. To prevent it, freeze the embedding "
+        "layers, or train them at a lower rate.",
+    )
+    return [finding]
+
+
+def how_to_train(ids: list[int]) -> str:
+    listed = sorted(ids) if len(ids) <= MOST_LISTED else "their ids"
+    return (
+        f"for LoRA: trainable_token_indices={listed}, and modules_to_save=['lm_head'] if the "
+        "output matrix is not tied"
+    )
+
+
+def non_finite_weights(tensors: list[str]) -> Finding:
+    more = f" and {len(tensors) - 1:,} more tensors" if tensors[1:] else ""
     return Finding(
         kind="non-finite",
-        message=f"There is NaN or infinity in {names[0]}{more}.",
+        message=f"There is NaN or infinity in {tensors[0]}{more}.",
         advice="Training overflowed. Go back to an earlier checkpoint, and train in bfloat16 or "
         "at a lower rate.",
     )
@@ -44,7 +89,7 @@ def _non_finite(ids: list[int], vocabulary: Vocabulary, run: str) -> Finding:
     return Finding(
         kind="non-finite",
         ids=ids,
-        message=f"There is NaN or infinity in the embedding of {_names(ids, vocabulary)}.",
+        message=f"There is NaN or infinity in the embedding of {names(ids, vocabulary)}.",
         advice="Training overflowed. Go back to an earlier checkpoint, or copy these rows from "
         f"one with `glitchprober fix {run} --from CHECKPOINT`. Train in bfloat16 or at a lower "
         "rate.",
@@ -55,7 +100,7 @@ def _intrusive(ids: list[int], vocabulary: Vocabulary, run: str) -> Finding:
     return Finding(
         kind="intrusive-token",
         ids=ids,
-        message=f"The model writes {_names(ids, vocabulary)} in text that has no place for it.",
+        message=f"The model writes {names(ids, vocabulary)} in text that has no place for it.",
         advice=f"`glitchprober fix {run}` gives them new output rows. Until then, list the ids in "
         "suppress_tokens.",
     )
@@ -65,22 +110,22 @@ def _template_untrained(ids: list[int], vocabulary: Vocabulary, run: str) -> Fin
     return Finding(
         kind="template-untrained",
         ids=ids,
-        message=f"The chat template writes broken tokens: {_names(ids, vocabulary)}.",
-        advice=f"Train their rows when you fine-tune (for LoRA: trainable_token_indices={ids}), "
-        f"give them rows first with `glitchprober fix {run}`, or use the template that the model "
-        "was trained with.",
+        message=f"The chat template writes broken tokens: {names(ids, vocabulary)}.",
+        advice=f"Train their rows when you fine-tune ({how_to_train(ids)}), give them rows first "
+        f"with `glitchprober fix {run} --save DIR`, or use the template that the model was "
+        "trained with.",
     )
 
 
-def _broken_tokens(causes: Mapping[int, Cause | None], vocabulary: Vocabulary, run: str) -> Finding:
-    ids, counts = list(causes), Counter(causes.values())
+def broken_tokens(causes: Mapping[int, Cause | None], vocabulary: Vocabulary, run: str) -> Finding:
+    ids, counts, run = list(causes), Counter(causes.values()), shlex.quote(run)
     kinds = ", ".join(f"{counts[cause]:,} {cause}" for cause in get_args(Cause) if counts[cause])
     subject = "1 token is" if len(ids) == 1 else f"{len(ids):,} tokens are"
     return Finding(
         kind="broken-tokens",
         severity="warning",
         ids=ids,
-        message=f"{subject} broken ({kinds or 'under-trained'}): {_names(ids, vocabulary)}.",
+        message=f"{subject} broken ({kinds or 'under-trained'}): {names(ids, vocabulary)}.",
         advice=f"`glitchprober check {run} FILE` finds them in your data. `glitchprober fix {run}` "
         "gives them their meaning back.",
     )
@@ -105,18 +150,20 @@ def _ids_beyond_matrix(vocabulary: Vocabulary) -> list[Finding]:
     return [finding]
 
 
-def _names(ids: list[int], vocabulary: Vocabulary) -> str:
+def names(ids: list[int], vocabulary: Vocabulary) -> str:
     """A few of them: first those with a role, then readable words."""
 
     def rank(token: int) -> tuple[bool, bool, bool]:
-        is_readable = vocabulary.texts[token].isprintable()
+        is_readable = token < len(vocabulary) and vocabulary.texts[token].isprintable()
         return token not in vocabulary.roles, token in vocabulary.reasons, not is_readable
 
     def name(token: int) -> str:
+        if token >= len(vocabulary):
+            return f"id {token}"
         if vocabulary.reasons.get(token) == "padding":
             return f"padding row {token}"
         about = filter(None, [f"id {token}", vocabulary.role_of(token)])
         return f"{quoted(vocabulary.texts[token])} ({', '.join(about)})"
 
-    names = ", ".join(map(name, sorted(ids, key=rank)[:NAMED]))
-    return f"{names} and {len(ids) - NAMED:,} more" if len(ids) > NAMED else names
+    shown = ", ".join(map(name, sorted(ids, key=rank)[:NAMED]))
+    return f"{shown} and {len(ids) - NAMED:,} more" if len(ids) > NAMED else shown

@@ -69,25 +69,33 @@ def named_run(text: str) -> Run | None:
     return next(filter(Run.exists, candidates), None)
 
 
-def find_run(text: str, running_first: bool = False) -> Run:
-    """By folder, then by name, then by model: its latest whole scan, else its latest run."""
-    if run := named_run(text):
-        return run
-    runs = runs_of(text)
-    if not runs:
-        raise InputError(f"There is no run of '{text}'. `glitchprober runs` lists them all.")
-    running = [run for run in runs if running_first and run.is_locked()]
-    return [*running, *best_first(runs)][0]
-
-
 def runs_of(model: str) -> list[Run]:
-    """Newest first."""
-    names = (model, str(_absolute(model))) if model else ()
-    return [run for run in all_runs()[0] if run.manifest.model in names]
+    """Newest first. The last part of a model's name will do, where it is unambiguous."""
+    runs, folder = all_runs()[0], _absolute(model)
+    names = {run.manifest.model for run in runs}
+    if model and folder.is_dir():  # as for `scan`, a folder comes before a name
+        meant = {str(folder)}
+    else:
+        meant = names.intersection([model, str(folder)])
+        meant = meant or {name for name in names if Path(name).name == model}
+    if len(meant) > 1:
+        raise InputError(f"'{model}' could be any of these: {', '.join(sorted(meant))}")
+    return [run for run in runs if run.manifest.model in meant]
 
 
 def best_first(runs: list[Run]) -> list[Run]:
-    return sorted(runs, key=lambda run: not _is_whole_scan(run))
+    """Finished before unfinished, then whole before partial, then the default scan first."""
+
+    def rank(run: Run) -> tuple[bool, ...]:
+        settings, default = run.manifest.settings, Settings()
+        return (
+            len(runs) > 1 and not scan_is_complete(run),
+            not _is_whole_scan(run),
+            settings.probe != default.probe,
+            settings.dtype != default.dtype,
+        )
+
+    return sorted(runs, key=rank)
 
 
 def _is_whole_scan(run: Run) -> bool:

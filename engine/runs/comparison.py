@@ -1,20 +1,34 @@
 """Which tokens went bad between two runs, and which got well."""
 
+import hashlib
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 import numpy as np
 
 from glitchprober.engine.errors import InputError
-from glitchprober.engine.records.vocabulary import Flags, Ids
+from glitchprober.engine.records import findings
+from glitchprober.engine.records.allowing import allowed_ids
+from glitchprober.engine.records.diagnosis import Finding
+from glitchprober.engine.records.drift import Drift, DriftedRow, ScriptTotal, totals_by_script
+from glitchprober.engine.records.vocabulary import Flags, Ids, Verdict
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import TokenGroup
 
 # A lead of the chosen token over the next, in nats, that rounding alone can reverse.
 NEAR_TIE = {"float32": 0.01, "float16": 0.25, "bfloat16": 1.0}
+# A cause that comes or goes is news only if the evidence has changed by more than these factors.
+PROBABILITY_FACTOR, INDICATOR_FACTOR = 10, 2
+LEAST_OVERLAP = 0.5
 
 Pair = tuple[int, int]  # a token's id in each run
+
+
+def drift_record(revision: str) -> str:
+    """The name under which a run keeps its drift from the model of that revision."""
+    return f"drift/{hashlib.sha256(revision.encode()).hexdigest()[:16]}"
 
 
 @dataclass(frozen=True)
@@ -22,26 +36,79 @@ class Changes:
     new: list[Pair]
     gone: list[Pair]
     unchanged: list[Pair]
-    near_ties: list[Pair]  # they changed sides by rounding alone
+    near_ties: list[Pair]  # they changed sides on next to no change in the evidence
     only_second: list[int]  # bad in the second run, and not tested in the first
 
 
 class Comparison:
-    def __init__(self, first: Results, second: Results) -> None:
+    """`drift` is None until it has been measured, which takes both models' weights."""
+
+    def __init__(
+        self, first: Results, second: Results, allow: Sequence[str] = (), allow_partial: bool = False
+    ) -> None:
         self.first, self.second = first, second
         self.same_vocabulary = first.vocabulary.texts == second.vocabulary.texts
-        self._left, self._right = self._match()
+        self._allowed = allowed_ids(allow, second.vocabulary)
+        self._left, self._right = self._match(*(run.tested | run.control for run in (first, second)))
         self.compared = int(first.tested[self._left].sum())
-        if not self.compared:
-            raise InputError(
-                f"{first.run.name} and {second.run.name} have tested no token in common."
-            )
+        self._require_overlap(allow_partial)
         self.same_probes = _wordings(first) == _wordings(second)
-        self._only_rounding = (
-            first.manifest.revision == second.manifest.revision
-            and _wordings(first)[0] == _wordings(second)[0]
-        )
+        same_weights = first.manifest.revision == second.manifest.revision
+        self._only_rounding = same_weights and _wordings(first)[0] == _wordings(second)[0]
         self.changes = {group: self._changes(group) for group in get_args(TokenGroup)}
+        stored = second.run.read_record(drift_record(first.manifest.revision), Drift)
+        self.drift = Drift() if same_weights else stored
+        self.why_no_drift = "The weights were not loaded."
+
+    @property
+    def drifted(self) -> list[DriftedRow]:
+        return self.drift.without(self._allowed).rows if self.drift else []
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those of the second model that the first does not have."""
+        first, second = self.first, self.second
+        changes, known = self.changes["broken"], {(f.kind, f.severity) for f in first.findings}
+        new = {token for _, token in changes.new}
+        found = [
+            finding
+            for finding in second.findings_without(self._allowed)
+            if finding.kind != "broken-tokens"
+            and ((finding.kind, finding.severity) not in known or new.intersection(finding.ids))
+        ]
+        causes = {t: cause for t, cause in second.causes_without(set()).items() if t in new}
+        if causes:
+            found.append(findings.broken_tokens(causes, second.vocabulary, second.run.name))
+        if self.drift:
+            drift, base = self.drift.without(self._allowed), first.manifest.model
+            found += findings.about_drift(drift, second.vocabulary, second.run.name, base)
+        return findings.in_order(found)
+
+    def by_script(self, group: TokenGroup) -> list[ScriptTotal]:
+        lost = [*(token for _, token in self.changes[group].new), *(r.id for r in self.drifted)]
+        return totals_by_script(lost, self.second.vocabulary.texts)
+
+    def has_worsened(self, group: TokenGroup) -> bool:
+        has_error = any(finding.severity == "error" for finding in self.findings)
+        return has_error or bool(self.changes[group].new)
+
+    def _require_overlap(self, allow_partial: bool) -> None:
+        first, second = self.first, self.second
+        names = f"{first.run.name} and {second.run.name}"
+        for run in (first, second):
+            if len(run.labelled) < len(run.manifest.blocks) and not allow_partial:
+                raise InputError(
+                    f"The scan of {run.run.name} is unfinished. Resume it, or add --allow-partial."
+                )
+        if not self.compared:
+            raise InputError(f"{names} have tested no token in common.")
+        left, right = self._match(*(run.verdicts != Verdict.untestable for run in (first, second)))
+        either = int((first.tested[left] | second.tested[right]).sum())
+        if self.compared < LEAST_OVERLAP * either and not allow_partial:
+            raise InputError(
+                f"{names} have only {self.compared:,} of their {either:,} tested tokens in common. "
+                "Scan the same tokens of both, or add --allow-partial."
+            )
 
     def _changes(self, group: TokenGroup) -> Changes:
         first, second = self.first, self.second
@@ -63,22 +130,21 @@ class Comparison:
 
         tied = before != after
         tied[tied] = [
-            self._is_near_tie(pair)
+            self._is_near_tie(pair) or (group != "failed" and self._is_on_a_threshold(pair))
             for pair in zip(self._left[tied], self._right[tied], strict=True)
         ]
+        is_allowed = np.isin(self._right, list(self._allowed))
         return Changes(
-            new=pairs(after & ~before & ~tied),
+            new=pairs(after & ~before & ~tied & ~is_allowed),
             gone=pairs(before & ~after & ~tied),
             unchanged=pairs(before & after),
             near_ties=pairs(tied),
             only_second=np.setdiff1d(np.flatnonzero(second.group(group)), self._right).tolist(),
         )
 
-    def _match(self) -> tuple[Ids, Ids]:
-        """Tokens that both runs have judged. Every control token is."""
-        left, right = (
-            np.flatnonzero(run.tested | run.control) for run in (self.first, self.second)
-        )
+    def _match(self, in_first: Flags, in_second: Flags) -> tuple[Ids, Ids]:
+        """Those of these tokens that both vocabularies have."""
+        left, right = np.flatnonzero(in_first), np.flatnonzero(in_second)
         if self.same_vocabulary:
             pairs = [(token, token) for token in np.intersect1d(left, right).tolist()]
         else:  # these tokens are valid UTF-8, so equal text is equal bytes
@@ -108,6 +174,28 @@ class Comparison:
             one[name][0] != other[name][0] and max(one[name][1], other[name][1]) <= limit
             for name in one.keys() & other.keys()
         )
+
+    def _is_on_a_threshold(self, pair: Pair) -> bool:
+        """Whether all that both runs measured of a token is much the same."""
+        sides = list(zip((self.first, self.second), pair, strict=True))
+        if any(run.cause(token) in ("non-finite", "intrusive") for run, token in sides):
+            return False
+        low, high = sorted(run.vocabulary.indicator[token] for run, token in sides)
+        if high > INDICATOR_FACTOR * low:
+            return False
+        before, after = np.array([_measures(run, token) for run, token in sides])
+        is_known = ~np.isnan(before + after)
+        if not is_known.any():  # a control token that was judged by its looks
+            return len({run.vocabulary.looks_untrained[token] for run, token in sides}) > 1
+        least, most = np.minimum(before, after)[is_known], np.maximum(before, after)[is_known]
+        return bool((most <= PROBABILITY_FACTOR * least).all())
+
+
+def _measures(results: Results, token: int) -> list[float]:
+    """The probability of its own id in the probe and in running text. NaN where not measured."""
+    diagnosis = results.diagnoses.get(token)
+    in_text = diagnosis.text_probability if diagnosis else None
+    return [float(results.probabilities[token]), np.nan if in_text is None else in_text]
 
 
 def _reachable_first(results: Results, ids: Ids) -> list[tuple[str, int]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from pydantic import BaseModel
 
+from glitchprober.engine.records.drift import Side
 from glitchprober.engine.records.vocabulary import Floats
 from glitchprober.engine.runs.folder import Run, pack, unpack
 from glitchprober.engine.runs.results import Results
@@ -25,6 +26,7 @@ class FixPlan(BaseModel, frozen=True):
     skipped: dict[int, str] = {}  # named by --ids and not among `tokens`, with the reason
     meanings: dict[int, str] = {}  # from --as
     reference: tuple[str, str] | None = None  # from --from: a model and its revision
+    drifted: dict[int, list[Side]] = {}  # rows that `compare` found to have drifted from it
     training: TrainingSettings = TrainingSettings()
 
     @property

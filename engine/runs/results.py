@@ -161,10 +161,23 @@ class Results:
     @property
     def findings(self) -> list[Finding]:
         """Worst first, as far as the scan has come."""
-        checkup, order = self.manifest.checkup, self.worst_first()
-        causes = {token: self.cause(token) for token in order[self.broken[order]].tolist()}
-        about_model = checkup.findings if checkup else []
+        return self.findings_without(set())
+
+    def findings_without(self, allowed: set[int]) -> list[Finding]:
+        """`allowed` tokens are yet to be trained, so a model may not stop with one of them."""
+        about_model = []
+        for finding in self.manifest.checkup.findings if self.manifest.checkup else []:
+            if finding.kind == "never-stops" and allowed.intersection(finding.ids):
+                finding = finding.model_copy(update={"severity": "warning"})
+            about_model.append(finding)
+        causes = self.causes_without(allowed)
         return findings.collect(about_model, causes, self.vocabulary, self.run.name)
+
+    def causes_without(self, allowed: set[int]) -> dict[int, Cause | None]:
+        """Of the broken tokens, worst first. No training mends a row that is not finite."""
+        order = self.worst_first()
+        causes = {token: self.cause(token) for token in order[self.broken[order]].tolist()}
+        return {t: cause for t, cause in causes.items() if t not in allowed or cause == "non-finite"}
 
     def group(self, name: TokenGroup) -> Flags:
         """Of the other three, each holds the narrower ones, with the untrained control tokens."""

@@ -1,18 +1,22 @@
 """The command line. Each command parses, calls the engine, and prints."""
 
 import logging
+import io
 import os
 import sys
 from contextlib import suppress
 from importlib.metadata import version
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
-from glitchprober.engine.errors import InputError
+from glitchprober.engine.errors import InputError, first_line
 from glitchprober.gp_tui.cli import (
     check,
     compare,
     delete,
+    doctor,
     evaluate,
     export,
     fix,
@@ -31,6 +35,7 @@ from glitchprober.profiles.reading import ProfileError
 COMMANDS: dict[str, Command] = {
     "open": open_app.open_app,
     "scan": scan.scan,
+    "doctor": doctor.doctor,
     "resume": resume.resume,
     "stop": stop.stop,
     "fix": fix.fix,
@@ -45,7 +50,30 @@ COMMANDS: dict[str, Command] = {
 }
 OWN_OPTIONS = ("--help", "-h", "--install-completion", "--show-completion")
 
+
+class Commands(TyperGroup):
+    """Left to itself, a crash or a closed pipe would exit with 1, which means a finding."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (InputError, ProfileError) as error:
+            message, code = str(error), ExitCode.BAD_INPUT
+        except OSError as error:
+            message = f"{error.strerror}: {os.fspath(error.filename or 'output')}."
+            code = ExitCode.FAILED
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            is_typers_own = type(error).__module__.startswith(("typer", "click"))
+            if is_typers_own or isinstance(error, KeyboardInterrupt | SystemExit):
+                raise
+            message, code = f"{type(error).__name__}: {first_line(error)}", ExitCode.FAILED
+        with suppress(OSError):
+            complain(message)
+        raise typer.Exit(code)
+
+
 cli = typer.Typer(
+    cls=Commands,
     help="Finds and repairs the tokens that a language model cannot handle.\n\n"
     "`glitchprober [MODEL or RUN]` opens the app, and starts, resumes or watches that scan.",
     context_settings={"help_option_names": ["--help", "-h"]},
@@ -60,6 +88,9 @@ def main() -> None:
     # The libraries' warnings and progress bars would be written over ours.
     logging.disable(logging.WARNING)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    for stream in (sys.stdout, sys.stderr):  # its encoding may lack a token's characters
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     try:
         execute(sys.argv[1:])
     except SystemExit as ending:
@@ -78,11 +109,4 @@ def execute(arguments: list[str]) -> None:
         return
     if not arguments or arguments[0] not in (*COMMANDS, *OWN_OPTIONS):
         arguments = ["open", *arguments]
-    try:
-        cli(arguments, prog_name="glitchprober")
-    except (InputError, ProfileError) as error:
-        complain(str(error))
-        sys.exit(ExitCode.BAD_INPUT)
-    except OSError as error:
-        complain(f"{error.strerror}: {os.fspath(error.filename or 'output')}.")
-        sys.exit(ExitCode.FAILED)
+    cli(arguments, prog_name="glitchprober")

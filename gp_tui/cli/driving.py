@@ -4,12 +4,15 @@ import sys
 import time
 from contextlib import closing, suppress
 from functools import partial
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import typer
 
 from glitchprober.engine.distributed import torchrun_rank
-from glitchprober.engine.jobs.job import Work
+from glitchprober.engine.jobs.job import Job, Work, keep_value
+from glitchprober.engine.steps import Steps
 from glitchprober.engine.jobs.progress import Progress
 from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.engine.runs.fixes import Fix
@@ -21,6 +24,7 @@ from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.text.scorecard import scorecard_lines
 from glitchprober.gp_tui.text.summary import finding_lines, summary_json, summary_lines
 
+T = TypeVar("T")
 DRAW_SECONDS = 0.25
 
 
@@ -54,6 +58,13 @@ def complete(steps: Work) -> Progress:
     if code := exit_code(progress := watch(steps)):
         raise typer.Exit(code)
     return progress
+
+
+def value_of(work: Callable[[Job], Steps[T]]) -> T:
+    """What the job returns. Exits unless it finishes."""
+    values: list[T] = []
+    complete(partial(keep_value, work, values))
+    return values[0]
 
 
 def exit_code(progress: Progress) -> ExitCode:

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui import report
@@ -24,7 +25,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a run's results: a row for each token (jsonl, csv), or a report (md, html)."""
-    results = Results(catalog.find_run(run))
+    results = Results(find_run(run))
     if results.state != "finished":
         say(f"{results.run.name} is {results.state}: {phrases.tally(results.counts)}.")
     if caveat := phrases.caveat(results.manifest):

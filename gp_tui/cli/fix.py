@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.settings import EXECUTION_SETTINGS, FixSettings, Settings, from_typed
 from glitchprober.gp_tui.cli.driving import drive
@@ -40,4 +41,4 @@ def fix(
 
     settings = from_typed(FixSettings, typed)
     request = FixRequest(settings, keep or [], save, reference, meanings or [], fresh)
-    drive(partial(command.fix, catalog.find_run(run), request, execution), as_json)
+    drive(partial(command.fix, find_run(run), request, execution), as_json)

@@ -10,7 +10,7 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from glitchprober.engine.settings import TokenGroup, option_name
+from glitchprober.engine.settings import Format, TokenGroup, option_name
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start a new run with the same settings.")]
@@ -21,6 +21,20 @@ RunArgument = Annotated[
 Tokens = Annotated[
     TokenGroup,
     typer.Option(help="Which tokens count: those with a cause, or by their verdict."),
+]
+Allow = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ID|TEXT", help="Accept a token that you mean to train. May be repeated."),
+]
+AllowPartial = Annotated[
+    bool, typer.Option("--allow-partial", help="Use a run that leaves tokens unchecked.")
+]
+Fields = Annotated[
+    list[str] | None,
+    typer.Option("--field", metavar="NAME", help="Only this column or key. May be repeated."),
+]
+DataFormat = Annotated[
+    Format | None, typer.Option("--format", help="Default: by each file's ending and content.")
 ]
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.commands.run_lookup import find_unfinished
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings
@@ -22,7 +23,7 @@ def resume(
     """Continue a run's scan or fix from its last checkpoint."""
     from glitchprober.engine.commands import resume as command
 
-    drive(partial(command.resume, catalog.find_run(run) if run else _latest(), typed), as_json)
+    drive(partial(command.resume, find_unfinished(run) if run else _latest(), typed), as_json)
 
 
 def _latest() -> Run:

@@ -2,6 +2,7 @@ import time
 
 import typer
 
+from glitchprober.engine.commands.run_lookup import find_running
 from glitchprober.engine.runs import catalog
 from glitchprober.gp_tui.cli.options import RunArgument
 from glitchprober.gp_tui.cli.output import ExitCode, complain, say
@@ -11,7 +12,7 @@ PATIENCE_SECONDS = 60
 
 def stop(run: RunArgument) -> None:
     """Stop a run's job, wherever it was started. Its finished blocks are kept."""
-    found = catalog.find_run(run, running_first=True)
+    found = find_running(run)
     if not found.is_locked():
         say(f"{found.name} is not running.")
         return

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.studies import read_study
 from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings, StudySettings, from_typed
@@ -30,7 +31,7 @@ def study(
     """Show how failed and normal tokens differ in each layer, and suggest key layers."""
     from glitchprober.engine.study import commands
 
-    found = catalog.find_run(run)
+    found = find_run(run)
     complete(partial(commands.study, found, from_typed(StudySettings, typed), execution))
     result = read_study(found)
     assert result

@@ -8,6 +8,7 @@ from rich.cells import chop_cells, set_cell_size
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.escapes import printable, quoted
 from glitchprober.engine.records.console import Answer, Question, Side
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import EXECUTION_SETTINGS, MethodName, Settings
@@ -44,7 +45,7 @@ def try_token(
         raise InputError("Give either a text or --id.")
     if text is not None and text != text.encode(errors="replace").decode():
         raise InputError("The text is not valid UTF-8.")
-    results = Results(catalog.find_run(run))
+    results = Results(find_run(run))
     question = Question(text=text, id=token, method=method, probe=probe, prompt=prompt, chat=chat)
     answers: list[Answer] = []
     complete(partial(ask, results, question, typed, answers))

@@ -15,7 +15,7 @@ from textual.worker import Worker, get_current_worker
 
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.escapes import printable
-from glitchprober.engine.runs import catalog
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs.comparison import Comparison
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import TokenGroup
@@ -23,6 +23,7 @@ from glitchprober.gp_tui import report
 from glitchprober.gp_tui.dialogs import NO_RUN, Dialog, error_dialog
 from glitchprober.gp_tui.panes.pane import Pane
 from glitchprober.gp_tui.text import data as wording
+from glitchprober.gp_tui.text.comparison import comparison_lines
 from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
 from glitchprober.profiles.reading import typed_path
 
@@ -91,10 +92,11 @@ class DataPane(Pane):
 
 
 def _check(results: Results, name: str, group: TokenGroup, worker: Worker[None]) -> list[str]:
-    from glitchprober.engine.data.search import Check
+    from glitchprober.engine.data.check import Check
+    from glitchprober.engine.data.reading import Data
 
     check, lines = Check(results, group, allow_partial=True), list[str]()
-    for hits in check.hits([name], [], None):
+    for hits in check.hits(Data([name])):
         lines += map(wording.hit_line, hits[: HITS_SHOWN - len(lines)])
         if worker.is_cancelled:
             return []
@@ -103,12 +105,11 @@ def _check(results: Results, name: str, group: TokenGroup, worker: Worker[None])
     if check.counts.total() > len(lines):
         lines.append(f"These are the first {len(lines)}. `glitchprober check` lists them all.")
     warnings = [printable(f"Not read: {problem}") for problem in check.problems[:HITS_SHOWN]]
-    if unchecked := results.counts["unchecked"]:
-        warnings.append(f"The run leaves {unchecked:,} tokens unchecked, so some may be missed.")
-    totals = wording.check_totals(check, results.vocabulary.texts, group)
+    totals = wording.check_totals(check)
     return [*warnings, *totals[:HITS_SHOWN], "", *lines]
 
 
 def _compare(results: Results, earlier: str, group: TokenGroup) -> list[str]:
-    comparison = Comparison(Results(catalog.find_run(earlier)), Results(results.run))
-    return wording.comparison_lines(comparison, group)
+    comparison = Comparison(Results(find_run(earlier)), Results(results.run), allow_partial=True)
+    comparison.why_no_drift = "`glitchprober compare` looks for them, and they then show here too."
+    return comparison_lines(comparison, group)

@@ -17,12 +17,16 @@ Format = Literal["jsonl", "csv", "md", "html"]
 WRITERS: dict[str, Callable[[Results, BinaryIO], None]] = dict(
     zip(get_args(Format), (write_jsonl, write_csv, write_markdown, write_html), strict=True)
 )
+OTHER_ENDINGS = {"": "jsonl", "json": "jsonl", "ndjson": "jsonl", "markdown": "md", "htm": "html"}
 
 
 def save(results: Results, path: Path, format_: Format | None = None) -> Path:
     """Whole or not at all. Without a format, the file's ending decides."""
-    path, ending = typed_path(path), path.suffix.lower().lstrip(".").replace("markdown", "md")
-    write = WRITERS.get(format_ or {"htm": "html"}.get(ending, ending), write_jsonl)
+    path, ending = typed_path(path), path.suffix.lower().lstrip(".")
+    write = WRITERS.get(format_ or OTHER_ENDINGS.get(ending, ending))
+    if write is None:
+        formats = ", ".join(f".{name}" for name in WRITERS)
+        raise InputError(f"There is no format .{ending}. End the name with one of {formats}.")
     is_stream = path.exists() and not path.is_file()  # such as /dev/stdout or a named pipe
     try:
         with path.open("wb") if is_stream else replacing(path.resolve()) as file:

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui.text import phrases
+
+if TYPE_CHECKING:
+    from glitchprober.engine.commands.doctor import DoctorReport
 
 OLD_FORMAT = (
     "This run is of format 1, where `glitch` means only that every probe failed, and the model as "
@@ -22,6 +26,15 @@ def finding_lines(findings: Iterable[Finding], with_advice: bool = True) -> list
         if with_advice:
             lines.append(printable(f"  {finding.advice}"))
     return lines
+
+
+def doctor_lines(report: "DoctorReport") -> list[str]:
+    errors, warnings = len(report.errors), len(report.findings) - len(report.errors)
+    return [
+        *finding_lines(report.findings),
+        f"Errors: {errors}. Warnings: {warnings}. Tokens tested: {report.tested:,}.",
+        *map(printable, report.untested),
+    ]
 
 
 def headlines(results: Results, with_advice: bool = False) -> list[str]:

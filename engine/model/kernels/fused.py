@@ -87,11 +87,12 @@ def _with_fused_rotary(module: Any) -> Callable[..., Any] | None:
     names = forward.__globals__
     if not all(_same_code(names.get(n), getattr(llama, n)) for n in (ROTARY, "rotate_half")):
         return None
-    return partial(_attention, module, names)
+    return partial(_attention, module)
 
 
-def _attention(module: Any, names: dict[str, Any], *inputs: Any, **options: Any) -> Any:
-    """The layer's own forward. It calls the rotary function by a global name, among `names`."""
+def _attention(module: Any, *inputs: Any, **options: Any) -> Any:
+    """The layer's own forward, which calls the rotary function by a global name."""
+    names = type(module).forward.__globals__
     stock = names[ROTARY]
     names[ROTARY] = partial(_rotary, stock)
     try:

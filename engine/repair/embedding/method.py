@@ -28,10 +28,11 @@ class EmbeddingMethod(Method):
     def prepare(self, tokens: list[int]) -> Steps[None]:
         setup, plan = self.setup, self.plan
         self._broken = setup.results.broken
-        self._chooser = Teachers(setup, plan.meanings)
+        self._chooser = Teachers(setup, plan.meanings, plan.drifted)
         self._reference: dict[int, RowPair] = {}
         if plan.reference:
-            wanted = [t for t in tokens if self._broken[t] and t not in plan.meanings]
+            wanted = [t for t in tokens if self._broken[t] or t in plan.drifted]
+            wanted = [token for token in wanted if token not in plan.meanings]
             self._reference = yield from read_reference(setup, Source(*plan.reference), wanted)
         self._teachers = yield from self._chooser.choose(tokens, self._reference)
         self.obstacles = {token: NO_TEACHER for token in tokens if token not in self._teachers}
@@ -61,6 +62,8 @@ class EmbeddingMethod(Method):
             inputs, outputs = (self._as_stored(torch.stack(r)) for r in zip(*copied, strict=True))
         else:
             inputs, outputs = yield from self._learn(teachers, tokens, old, to_train)
+        if not teachers[0].changes_input:
+            inputs = old.input
         if model.must_stay_tied:
             inputs = outputs = inputs if teachers[0].changes_input else outputs
         before = yield from gate.measure(data, held_out, teachers, *old)

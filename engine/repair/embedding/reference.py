@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.download import download
+from glitchprober.engine.model.embeddings import Embeddings
 from glitchprober.engine.model.indicator import embedding_indicator, looks_untrained
 from glitchprober.engine.model.loading import LanguageModel, explained
 from glitchprober.engine.model.source import Source, resolve
@@ -18,9 +19,6 @@ from glitchprober.engine.model.weight_files import WeightFiles
 from glitchprober.engine.records.vocabulary import Flags
 from glitchprober.engine.repair.setup import RepairSetup
 from glitchprober.engine.steps import Steps
-
-COMPARED_ROWS = 1024
-RELATED_ABOVE = 0.5  # a cosine: near 1 after fine-tuning, and near 0 for a model trained apart
 
 
 class RowPair(NamedTuple):
@@ -37,8 +35,15 @@ def read_reference(
         raise InputError(f"{source.name} has changed since this fix began. Run `fix --from` again.")
     folder = yield from download(source, False, setup.job)
     inputs, outputs = _matrices(model, source, folder)
-    their_ids = _matching_ids(model, source, folder, len(inputs))
-    _require_related(model, source, inputs, their_ids)
+    with explained(source):
+        entries = AutoTokenizer.from_pretrained(folder, local_files_only=True).get_vocab()
+    reference = Embeddings(inputs, outputs, entries)
+    their_ids = reference.matching_ids(model)
+    if not reference.is_related(model, their_ids):
+        raise InputError(
+            f"The embeddings of {source.name} are unrelated to this model's, so its rows would "
+            "mean nothing here. Give --from a model with the same base and tokenizer."
+        )
     yield
     is_control = np.zeros(len(inputs), dtype=bool)
     is_control[[their_ids[t] for t in model.markers.control_ids if t in their_ids]] = True
@@ -55,7 +60,7 @@ def read_reference(
     if len(found) < len(tokens):
         setup.job.note(
             f"{source.name} has no better rows for {len(tokens) - len(found):,} of the "
-            f"{len(tokens):,} broken tokens. Those are repaired without it."
+            f"{len(tokens):,} tokens. Those are repaired without it."
         )
     return found
 
@@ -78,28 +83,6 @@ def _matrices(model: LanguageModel, source: Source, folder: Path) -> tuple[Tenso
 
 def _is_plain(matrix: Tensor) -> bool:
     return matrix.is_floating_point() and matrix.element_size() > 1
-
-
-def _matching_ids(model: LanguageModel, source: Source, folder: Path, rows: int) -> dict[int, int]:
-    """By the vocabulary's entries, since two fine-tunes may give one id to different tokens."""
-    with explained(source):
-        theirs = AutoTokenizer.from_pretrained(folder, local_files_only=True).get_vocab()
-    own = model.tokenizer.get_vocab()
-    shared = (piece for piece in own if piece in theirs)
-    return {own[p]: theirs[p] for p in shared if own[p] < model.rows and theirs[p] < rows}
-
-
-def _require_related(
-    model: LanguageModel, source: Source, inputs: Tensor, their_ids: dict[int, int]
-) -> None:
-    some = sorted(their_ids)[:: len(their_ids) // COMPARED_ROWS + 1]
-    own, theirs = model.embeddings[some].float().cpu(), inputs[[their_ids[t] for t in some]].float()
-    cosines = torch.cosine_similarity(own - own.nanmean(0), theirs - theirs.nanmean(0))
-    if not cosines.nanmedian() > RELATED_ABOVE:
-        raise InputError(
-            f"The embeddings of {source.name} are unrelated to this model's, so its rows would "
-            "mean nothing here. Give --from a model with the same base and tokenizer."
-        )
 
 
 def _untrained(matrix: Tensor, tied: bool, is_control: Flags) -> Flags:

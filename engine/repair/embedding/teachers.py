@@ -12,6 +12,7 @@ from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.tokens import encoder_without_added_tokens
 from glitchprober.engine.probes.passes import Passes
 from glitchprober.engine.probes.prompts import encode_tail
+from glitchprober.engine.records.drift import Side
 from glitchprober.engine.repair.setup import RepairSetup
 from glitchprober.engine.runs.scorecards import TeacherKind
 from glitchprober.engine.steps import Steps
@@ -33,7 +34,8 @@ class Teacher:
 
 
 class Teachers:
-    def __init__(self, setup: RepairSetup, meanings: dict[int, str]) -> None:
+    def __init__(self, setup: RepairSetup, meanings: dict[int, str], drifted: dict[int, list[Side]]) -> None:
+        self._drifted = drifted
         self._setup, self._model = setup, setup.model
         self._broken = setup.results.broken
         self._meanings = {token: self._meaning(token, text) for token, text in meanings.items()}
@@ -53,7 +55,8 @@ class Teachers:
                     token, "text", self._meanings[token], True, changes_output
                 )
             elif token in in_reference:
-                teachers[token] = Teacher(token, "reference", [token], True, True)
+                is_misread = self._broken[token] or "input" in self._drifted[token]
+                teachers[token] = Teacher(token, "reference", [token], bool(is_misread), True)
             elif not self._broken[token]:
                 teachers[token] = Teacher(token, "itself", [token], True, False)
             elif is_understood and not self._model.must_stay_tied:
