@@ -10,13 +10,13 @@ if TYPE_CHECKING:
     from glitchprober.callback import FindingsError as FindingsError
     from glitchprober.callback import TrainerCallback as TrainerCallback
     from glitchprober.engine.commands.doctor import DoctorReport as DoctorReport
-    from glitchprober.functions import doctor as doctor
     from glitchprober.engine.errors import InputError as InputError
     from glitchprober.engine.errors import JobError as JobError
     from glitchprober.engine.records.diagnosis import Finding as Finding
     from glitchprober.engine.runs.scorecards import Scorecard as Scorecard
     from glitchprober.functions import check as check
     from glitchprober.functions import compare as compare
+    from glitchprober.functions import doctor as doctor
     from glitchprober.functions import fix as fix
     from glitchprober.functions import scan as scan
     from glitchprober.results import CheckResult as CheckResult

@@ -8,22 +8,20 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from glitchprober.engine.commands import doctor as doctor_command
 from glitchprober.engine.commands import fix as fix_command
 from glitchprober.engine.commands import in_memory
 from glitchprober.engine.commands import scan as scan_command
-from glitchprober.engine.commands.fix_request import FixRequest
-from glitchprober.engine.commands import doctor as doctor_command
 from glitchprober.engine.commands.compare import add_drift
 from glitchprober.engine.commands.doctor import DoctorReport
+from glitchprober.engine.commands.fix_request import FixRequest
 from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.data.check import Check
 from glitchprober.engine.data.reading import Data
-from glitchprober.engine.jobs.job import Job
-from glitchprober.engine.steps import Steps
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.model.source import InMemory
-from glitchprober.engine.runs import catalog
-from glitchprober.engine.runs.comparison import Comparison, Pair
+from glitchprober.engine.runs.comparison import Comparison
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.runs.scorecards import Scorecard
@@ -37,7 +35,8 @@ from glitchprober.engine.settings import (
     from_typed,
     make_settings,
 )
-from glitchprober.results import CheckResult, CompareResult, ScanResult, Token
+from glitchprober.engine.steps import Steps
+from glitchprober.results import CheckResult, CompareResult, ScanResult
 from glitchprober.running import run_job
 
 if TYPE_CHECKING:

@@ -10,14 +10,14 @@ from glitchprober.engine.data.search import Hit
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.source import InMemory
 from glitchprober.engine.records.diagnosis import Cause, Finding
-from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.records.drift import DriftedRow, ScriptTotal
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.comparison import Comparison, Pair
-from glitchprober.engine.settings import TokenGroup
-from glitchprober.gp_tui.text.comparison import comparison_notes
 from glitchprober.engine.runs.export import records
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
+from glitchprober.engine.settings import TokenGroup
+from glitchprober.gp_tui.text.comparison import comparison_notes
 from glitchprober.gp_tui.text.summary import headlines
 
 VerdictName = Literal["normal", "fragile", "glitch", "untestable", "unchecked"]

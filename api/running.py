@@ -1,4 +1,4 @@
-"""Runs a job for a script or a notebook: a progress bar while it lasts, then a value or an error."""
+"""Runs a job for a script or a notebook: a progress bar, and then a value or an error."""
 
 import sys
 from collections.abc import Callable
@@ -21,7 +21,7 @@ DRAW_SECONDS = 0.25
 
 
 def run_job(work: Callable[[Job], Steps[T]], progress: bool, notes: bool = True) -> T:
-    """The engine thread does the work, so the caller's `no_grad` or autocast has no effect on it."""
+    """The engine thread does the work, so the caller's `no_grad` or autocast has no effect."""
     values: list[T] = []
     scheduler = Scheduler()
     job = scheduler.submit(partial(keep_value, work, values))

@@ -17,9 +17,9 @@ import numpy as np
 from glitchprober.engine.commands.ask import ask
 from glitchprober.engine.commands.fix import fix
 from glitchprober.engine.commands.fix_request import FixRequest
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.engine.records.console import Question
-from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import FixSettings

@@ -13,8 +13,8 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from benchmarks import real_text
-from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.commands.run_lookup import find_run
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui.text import phrases
 

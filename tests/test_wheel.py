@@ -23,7 +23,8 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 result = glitchprober.scan(model, tokenizer=tokenizer, ids=[int(sys.argv[2])])
 print(glitchprober.fix(result).patched)
 
-ids, optimizer = torch.tensor([tokenizer.encode("a woman")]), torch.optim.SGD(model.parameters(), 0.01)
+ids = torch.tensor([tokenizer.encode("the way of a woman")])
+optimizer = torch.optim.SGD(model.parameters(), 1e-4)
 before = model(ids, labels=ids).loss
 before.backward()
 assert all(weight.grad.any() for weight in model.parameters())

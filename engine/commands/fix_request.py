@@ -9,8 +9,8 @@ from pathlib import Path
 from glitchprober.engine.data.keep import read_keep_files
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.source import resolve
-from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.records.drift import Drift, Side
+from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.comparison import drift_record
 from glitchprober.engine.runs.fixes import FixPlan, tokens_to_fix
 from glitchprober.engine.runs.results import Results

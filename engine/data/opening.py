@@ -91,7 +91,7 @@ def _decompressed(file: Any) -> Any:
     elif re.match(rb"BZh[1-9]1AY&SY", start):
         stream = bz2.BZ2File(file)
     elif start.startswith(b"\xfd7zXZ\x00"):
-        stream = lzma.LZMAFile(file)
+        stream = lzma.LZMAFile(file)  # noqa: SIM115
     elif start.startswith((b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")):
         import pyarrow
 

@@ -97,7 +97,11 @@ def stored_scan(run: Run, settings: Settings, with_features: bool, job: Job) -> 
     model = yield from job.models.load_for_run(run, settings, job)
     make = partial(make_decoder, model, run.vocabulary.texts, settings, job)
     decoder, *confirmation = map(make, manifest.probes)
-    points = HookPoints(model.module, manifest.key_layers) if with_features and manifest.hook_points else None
+    points = (
+        HookPoints(model.module, manifest.key_layers)
+        if with_features and manifest.hook_points
+        else None
+    )
     examiner = None
     if manifest.checkup and confirmation:
         words = control_words(run.vocabulary)

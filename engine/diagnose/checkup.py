@@ -73,7 +73,12 @@ class Examination:
         stops = stopping.stop_findings(model, answers)
         explained = [answer.end_id for answer in answers if answer.end_id is not None]
         self._update(
-            answers=answers, findings=[*stops, *tokenizer_fit.marker_findings(model, explained), *tying_findings(model)]
+            answers=answers,
+            findings=[
+                *stops,
+                *tokenizer_fit.marker_findings(model, explained),
+                *tying_findings(model),
+            ],
         )
 
     @property

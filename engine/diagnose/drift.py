@@ -58,7 +58,9 @@ def find_drift(
             for token, fall, cosine in zip(tokens, falls, moved.cosines(tokens), strict=True):
                 if fall > FALLEN_ABOVE:
                     text = vocabulary.texts[token]
-                    rows.append(DriftedRow(id=token, text=text, side=side, cosine=cosine, fall=fall))
+                    rows.append(
+                        DriftedRow(id=token, text=text, side=side, cosine=cosine, fall=fall)
+                    )
     rows.sort(key=lambda row: -row.fall)
     retied = [
         row.id
@@ -116,7 +118,9 @@ class MovedRows:
 class FallTest:
     """How far a row's move has lowered its token's own probability, where a probe asks for it."""
 
-    def __init__(self, model: LanguageModel, earlier: Embeddings, their_ids: dict[int, int]) -> None:
+    def __init__(
+        self, model: LanguageModel, earlier: Embeddings, their_ids: dict[int, int]
+    ) -> None:
         self._model, self._probe = model, compile_probe(load_probe("echo"), model)
         encoded = (encode_tail(model.tokenizer, text) for text in load_texts().passages)
         ordinary = [token for ids in encoded for token in ids if token in their_ids]

@@ -34,9 +34,13 @@ class HookPoints:
         self.activation: Callable[[Tensor], Tensor] = nn.Identity()
         if not layers:
             return  # without importing TransformerLens, which takes seconds
-        from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
+        from transformer_lens.factories.architecture_adapter_factory import (
+            ArchitectureAdapterFactory,
+        )
         from transformer_lens.hook_points import HookPoint
-        from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
+        from transformer_lens.model_bridge.sources._bridge_builder import (
+            build_bridge_config_from_hf,
+        )
 
         try:
             config = build_bridge_config_from_hf(

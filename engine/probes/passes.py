@@ -36,7 +36,11 @@ class Passes:
         self._heads: dict[tuple[int, ...], Head] = {}
 
     def measure(
-        self, head_ids: list[int], prompts: list[Prompt], measure: Measure, hooks: Hooks = nullcontext
+        self,
+        head_ids: list[int],
+        prompts: list[Prompt],
+        measure: Measure,
+        hooks: Hooks = nullcontext,
     ) -> Steps[list[float]]:
         """For each prompt, the sum over its answer."""
         attempt = partial(self._measure, head_ids, prompts, measure, hooks)

@@ -44,12 +44,18 @@ class Comparison:
     """`drift` is None until it has been measured, which takes both models' weights."""
 
     def __init__(
-        self, first: Results, second: Results, allow: Sequence[str] = (), allow_partial: bool = False
+        self,
+        first: Results,
+        second: Results,
+        allow: Sequence[str] = (),
+        allow_partial: bool = False,
     ) -> None:
         self.first, self.second = first, second
         self.same_vocabulary = first.vocabulary.texts == second.vocabulary.texts
         self._allowed = allowed_ids(allow, second.vocabulary)
-        self._left, self._right = self._match(*(run.tested | run.control for run in (first, second)))
+        self._left, self._right = self._match(
+            *(run.tested | run.control for run in (first, second))
+        )
         self.compared = int(first.tested[self._left].sum())
         self._require_overlap(allow_partial)
         self.same_probes = _wordings(first) == _wordings(second)

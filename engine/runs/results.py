@@ -177,7 +177,9 @@ class Results:
         """Of the broken tokens, worst first. No training mends a row that is not finite."""
         order = self.worst_first()
         causes = {token: self.cause(token) for token in order[self.broken[order]].tolist()}
-        return {t: cause for t, cause in causes.items() if t not in allowed or cause == "non-finite"}
+        return {
+            t: cause for t, cause in causes.items() if t not in allowed or cause == "non-finite"
+        }
 
     def group(self, name: TokenGroup) -> Flags:
         """Of the other three, each holds the narrower ones, with the untrained control tokens."""

@@ -1,7 +1,7 @@
 """The command line. Each command parses, calls the engine, and prints."""
 
-import logging
 import io
+import logging
 import os
 import sys
 from contextlib import suppress

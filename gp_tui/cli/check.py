@@ -8,7 +8,15 @@ import typer
 from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs.export import terminal_safe_json
 from glitchprober.engine.runs.results import Results
-from glitchprober.gp_tui.cli.options import Allow, AllowPartial, DataFormat, Fields, Json, RunArgument, Tokens
+from glitchprober.gp_tui.cli.options import (
+    Allow,
+    AllowPartial,
+    DataFormat,
+    Fields,
+    Json,
+    RunArgument,
+    Tokens,
+)
 from glitchprober.gp_tui.cli.output import ExitCode, complain, say
 from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.text.data import check_totals, hit_line

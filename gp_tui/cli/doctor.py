@@ -6,7 +6,14 @@ import typer
 
 from glitchprober.engine.settings import DOCTOR_SETTINGS, Settings, make_settings
 from glitchprober.gp_tui.cli.driving import value_of
-from glitchprober.gp_tui.cli.options import Allow, DataFormat, Fields, Json, ModelArgument, with_settings
+from glitchprober.gp_tui.cli.options import (
+    Allow,
+    DataFormat,
+    Fields,
+    Json,
+    ModelArgument,
+    with_settings,
+)
 from glitchprober.gp_tui.cli.output import ExitCode, complain, print_json
 from glitchprober.gp_tui.text.summary import doctor_lines
 

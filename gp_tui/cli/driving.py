@@ -2,9 +2,9 @@
 
 import sys
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,12 +12,12 @@ import typer
 
 from glitchprober.engine.distributed import torchrun_rank
 from glitchprober.engine.jobs.job import Job, Work, keep_value
-from glitchprober.engine.steps import Steps
 from glitchprober.engine.jobs.progress import Progress
 from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.engine.runs.fixes import Fix
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
+from glitchprober.engine.steps import Steps
 from glitchprober.gp_tui import signals
 from glitchprober.gp_tui.cli.output import ExitCode, complain, print_json, say
 from glitchprober.gp_tui.text import phrases

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from glitchprober.engine.commands.run_lookup import find_run
-from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui import report
 from glitchprober.gp_tui.cli.options import RunArgument

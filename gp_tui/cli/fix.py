@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from glitchprober.engine.commands.run_lookup import find_run
-from glitchprober.engine.runs import catalog
 from glitchprober.engine.settings import EXECUTION_SETTINGS, FixSettings, Settings, from_typed
 from glitchprober.gp_tui.cli.driving import drive
 from glitchprober.gp_tui.cli.options import Json, RunArgument, with_settings

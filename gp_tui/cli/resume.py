@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from glitchprober.engine.errors import InputError
 from glitchprober.engine.commands.run_lookup import find_unfinished
+from glitchprober.engine.errors import InputError
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings

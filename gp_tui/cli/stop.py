@@ -3,7 +3,6 @@ import time
 import typer
 
 from glitchprober.engine.commands.run_lookup import find_running
-from glitchprober.engine.runs import catalog
 from glitchprober.gp_tui.cli.options import RunArgument
 from glitchprober.gp_tui.cli.output import ExitCode, complain, say
 

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from glitchprober.engine.commands.run_lookup import find_run
-from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.studies import read_study
 from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings, StudySettings, from_typed
 from glitchprober.gp_tui import plots

@@ -5,11 +5,10 @@ from typing import Annotated
 import typer
 from rich.cells import chop_cells, set_cell_size
 
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.escapes import printable, quoted
 from glitchprober.engine.records.console import Answer, Question, Side
-from glitchprober.engine.commands.run_lookup import find_run
-from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import EXECUTION_SETTINGS, MethodName, Settings
 from glitchprober.gp_tui.cli.driving import complete

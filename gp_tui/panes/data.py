@@ -13,9 +13,9 @@ from textual.containers import HorizontalGroup, VerticalScroll
 from textual.widgets import Input, Label, Select
 from textual.worker import Worker, get_current_worker
 
+from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.escapes import printable
-from glitchprober.engine.commands.run_lookup import find_run
 from glitchprober.engine.runs.comparison import Comparison
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import TokenGroup

@@ -55,7 +55,9 @@ def comparison_lines(comparison: Comparison, group: TokenGroup) -> list[str]:
             lines += ["", f"{title}: {shown}{more}"]
     if totals := comparison.by_script(group)[:LISTED]:
         lines += ["", "New or drifted, by script:"]
-        lines += [f"{t.lost:>9,} of {t.tokens:<9,} {t.lost / t.tokens:>6.1%}  {t.script}" for t in totals]
+        lines += [
+            f"{t.lost:>9,} of {t.tokens:<9,} {t.lost / t.tokens:>6.1%}  {t.script}" for t in totals
+        ]
     return lines
 
 

@@ -34,7 +34,9 @@ class Teacher:
 
 
 class Teachers:
-    def __init__(self, setup: RepairSetup, meanings: dict[int, str], drifted: dict[int, list[Side]]) -> None:
+    def __init__(
+        self, setup: RepairSetup, meanings: dict[int, str], drifted: dict[int, list[Side]]
+    ) -> None:
         self._drifted = drifted
         self._setup, self._model = setup, setup.model
         self._broken = setup.results.broken

@@ -33,7 +33,9 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_read(cli, own
 
 
 def test_a_job_schedulers_memory_limit_counts(cli, copier, monkeypatch):
-    monkeypatch.setattr(hardware, "_cgroup_limits", lambda name: [[10**8]] if "memory" in name else [])
+    monkeypatch.setattr(
+        hardware, "_cgroup_limits", lambda name: [[10**8]] if "memory" in name else []
+    )
     assert "needs about" in cli.refusal("scan", copier.folder, "--device", "cpu")
 
 

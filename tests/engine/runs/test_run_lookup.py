@@ -24,7 +24,11 @@ def test_yesterdays_weights_are_never_judged_by_the_models_name(cli, own_copier,
     run = cli.json("scan", own_copier, "--ids", "70")["run"]
     saved = shutil.copyfile(own_copier / "model.safetensors", tmp_path / "weights")
     change_weights(own_copier, lambda weights: weights[EMBEDDINGS][70].zero_())
-    for command in (["check", own_copier, "-"], ["compare", run, own_copier], ["export", own_copier]):
+    for command in (
+        ["check", own_copier, "-"],
+        ["compare", run, own_copier],
+        ["export", own_copier],
+    ):
         assert "has changed since it was scanned" in cli.refusal(*command)
     before, after = cli.rows(run), cli.rows(cli.json("scan", own_copier, "--ids", "70")["run"])
     assert cli.rows(own_copier) == after != before
@@ -38,5 +42,7 @@ def test_an_ambiguous_short_name_is_refused(cli, copier, finished_run, tmp_path)
 
 
 def test_an_unknown_ending_is_refused(cli, finished_run, tmp_path):
-    assert ".jsonl, .csv, .md, .html" in cli.refusal("export", finished_run, "-o", tmp_path / "a.pdf")
+    assert ".jsonl, .csv, .md, .html" in cli.refusal(
+        "export", finished_run, "-o", tmp_path / "a.pdf"
+    )
     assert not (tmp_path / "a.pdf").exists()
