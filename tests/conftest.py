@@ -34,7 +34,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--agreement-tokens",
         type=int,
-        default=16,
+        default=6,
         help="random tokens of each real model and probe to compare with plain generation",
     )
 

@@ -22,6 +22,7 @@ FEWEST_WORDS = 20
 MAIN_PASS_RATE = 0.5
 CONFIRMATION_PASS_RATE = 0.9
 CONFIRMATIONS = 3
+FIRST_EVERY = 4  # a probe that passes every fourth word, without a miss, is tried on no more
 
 
 def control_words(vocabulary: Vocabulary) -> list[int]:
@@ -84,12 +85,16 @@ class ControlCheck:
         return decoder if (yield from self._check(decoder, needed)).fit else None
 
     def _check(self, decoder: Decoder, needed: float) -> Steps[Control]:
-        outcomes = yield from decoder.test(self._words)
+        # The scan's own probe gets all the words, since its rate is reported with its results.
+        first = self._words[::FIRST_EVERY] if self.controls else self._words
+        outcomes = yield from decoder.test(first)
+        if len(first) < FEWEST_WORDS or not all(outcome.passed for outcome in outcomes.values()):
+            outcomes |= yield from decoder.test([t for t in self._words if t not in outcomes])
         passed, tested = sum(outcome.passed for outcome in outcomes.values()), len(outcomes)
         fit = passed >= needed * tested
         self.controls.append(
             Control(probe=decoder.probe.name, passed=passed, tested=tested, fit=fit)
         )
-        expected = max(len(self.controls) + 1, 1 + CONFIRMATIONS)
-        self._reporter.stage("control", tested * len(self.controls), tested * expected)
+        words, expected = len(self._words), max(len(self.controls) + 1, 1 + CONFIRMATIONS)
+        self._reporter.stage("control", words * len(self.controls), words * expected)
         return self.controls[-1]

@@ -123,9 +123,9 @@ def test_allowed_tokens_are_no_hits(cli, copier, finished_run, tmp_path):
 
 
 def test_a_partial_run_says_how_much_of_the_data_it_could_not_judge(cli, copier, tmp_path):
-    [the] = copier.tokenizer.encode(" the")
-    run = cli.json("scan", copier.folder, "--ids", the)["run"]
-    file = write(tmp_path / "a.txt", " the woman woman" * 9000)
+    [people] = copier.tokenizer.encode(" people")
+    run = cli.json("scan", copier.folder, "--ids", people)["run"]
+    file = write(tmp_path / "a.txt", " people woman woman" * 9000)
     assert check(cli, run, file, "--allow-partial", code=0)["unchecked"] == 18_000
     assert "Not checked: 18,000 tokens" in cli("check", run, file, "--allow-partial").out
 

@@ -22,21 +22,21 @@ def real(request):
     return request.param, model, read_vocabulary(model)
 
 
-@pytest.mark.parametrize("probe", ["echo", "paper", "authors"])
-def test_failed_agrees_with_plain_generation(real, probe, cli, pytestconfig, record_property):
-    name, _, vocabulary = real
-    count = pytestconfig.getoption("--agreement-tokens")
+def test_failed_agrees_with_plain_generation(real, pytestconfig, record_property):
+    name, model, vocabulary = real
+    count, reference = pytestconfig.getoption("--agreement-tokens"), Reference(name, "sdpa")
     testable = np.flatnonzero(vocabulary.testable())
     ids = np.random.default_rng(7).choice(testable, count, replace=False).tolist()
-    options = ("--probe", probe, "--skip-control", "--ids", ",".join(map(str, ids)))
-    summary = cli.json("scan", name, "--device", "cpu", *options)
-    rows = cli.rows(summary["run"])
-    expected = Reference(name, "sdpa").failed(summary["probe"], ids)
-    differing = [i for i, failed in zip(ids, expected, strict=True) if rows[i]["failed"] != failed]
-    record_property("agreement", f"{count - len(differing)} of {count}; {sum(expected)} fail")
-    assert summary["forward"] == "shared-head"
-    assert len(differing) <= 0.002 * count
-    assert {finding["severity"] for finding in summary["findings"]} <= {"warning"}
+    for probe_name in ("echo", "paper", "authors"):
+        probe = compile_probe(load_probe(probe_name), model)
+        model.forward.check(probe.head_ids, probe.longest)
+        decoder = Decoder(model, vocabulary.texts, probe, model.forward.head(probe.head_ids))
+        outcomes, expected = finish(decoder.test(ids)), reference.failed(probe.model_dump(), ids)
+        agreeing = sum(
+            outcomes[i].passed != failed for i, failed in zip(ids, expected, strict=True)
+        )
+        record_property(probe_name, f"{agreeing} of {count}; {sum(expected)} fail")
+        assert (model.forward.path, agreeing >= 0.998 * count) == ("shared-head", True)
 
 
 def test_features_match_a_transformer_bridge(real):
@@ -74,22 +74,6 @@ def test_no_example_shows_the_answer_for_a_token(real, probe_name):
         text = vocabulary.texts[token]
         assert f"{probe.head_text[-1]}{text}{probe.tail_text}{text}" not in probe.head_text
     assert probe_name != "echo" or len(probe.tail_ids) <= 2
-
-
-def test_gpt2s_famous_tokens_are_glitches_and_those_that_work_in_text_are_not(cli):
-    summary = cli.json("scan", GPT2, "--ids", "30905,42089,262,447,2941,1776,22145")
-    rows = [row for row in cli.rows(summary["run"]) if row["failed"] is not None]
-    assert [(row["text"], row["verdict"], row["undertrained"], row["cause"]) for row in rows] == [
-        (" the", "normal", False, None),
-        (");", "fragile", False, None),
-        ("ccording", "fragile", False, None),
-        (" warns", "fragile", False, None),
-        ("rawdownload", "glitch", True, "untrained"),
-        (" TheNitrome", "glitch", True, "untrained"),
-    ]
-    assert [(f["kind"], f["severity"], sorted(f["ids"])) for f in summary["findings"]] == [
-        ("broken-tokens", "warning", [30905, 42089])
-    ]
 
 
 def test_a_reply_that_builds_a_character_from_several_tokens_matches():

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.helpers import GPT2, PYTHIA, SMOL
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+NO_SVM = ("--strategy", "exhaustive")
 
 
 class Patient:
@@ -36,7 +37,9 @@ class Patient:
         """The findings by kind, and every export row by its text."""
         self.model.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-        summary = cli.json("scan", folder, "--ids", ",".join(str(self.id(t)) for t in texts))
+        summary = cli.json(
+            "scan", folder, "--ids", ",".join(str(self.id(t)) for t in texts), *NO_SVM
+        )
         rows = {row["text"]: row for row in cli.rows(summary["run"])}
         return {finding["kind"]: finding for finding in summary["findings"]}, rows
 
@@ -104,7 +107,7 @@ def test_other_scripts_and_closing_brackets_are_not_broken(cli):
     tokenizer = AutoTokenizer.from_pretrained(PYTHIA)
     texts = ["ουν", "вер", "イン", "引", "า", "ు", "}}+", "})$.", "nsylvania"]  # noqa: RUF001
     ids = [token for text in texts for token in tokenizer.encode(text)]
-    result = cli("scan", PYTHIA, "--ids", ",".join(map(str, ids)), "--json")
+    result = cli("scan", PYTHIA, "--ids", ",".join(map(str, ids)), *NO_SVM, "--json")
     summary = json.loads(result.out)
     assert len(ids) == len(texts)
     assert (summary["counts"]["glitch"], summary["counts"]["fragile"] > 6) == (0, True)

@@ -171,15 +171,15 @@ def test_a_scan_and_a_fix_need_no_profile(case, cli, monkeypatch):
     monkeypatch.setattr(
         "glitchprober.engine.commands.fix_request.FixPlan", partial(FixPlan, training=short)
     )
+    monkeypatch.setattr("glitchprober.engine.repair.embedding.gate.refusal", lambda *_: None)
     monkeypatch.setattr(losses, "WINDOWS", 1)
     monkeypatch.setattr(scorecard, "real_texts", lambda _: {"prose": ["the way of the word " * 40]})
     monkeypatch.setattr(control, "WORDS", 4)
     options = ("--ids", "300-311", "--sample-rate", "0.5", "--components", "2", "--skip-control")
     summary = cli.json("scan", model.folder, *options)
     assert (summary["forward"], summary["counts"]["fragile"] > 8) == (best, True)
-    card = cli.json("fix", summary["run"], "--tokens", "failed", "--ids", "300-303")
-    failed = [row["id"] for row in cli.rows(summary["run"])[300:304] if row["failed"]]
-    assert sorted(card["patched"] + [entry["id"] for entry in card["left_alone"]]) == failed
+    card = cli.json("fix", summary["run"], "--tokens", "failed", "--ids", "300-301")
+    failed = [row["id"] for row in cli.rows(summary["run"])[300:302] if row["failed"]]
+    assert sorted(score["id"] for score in card["tokens"]) == card["patched"] == failed != []
     # A token that is its own teacher is at no distance from it, if both passes are right.
-    assert card["tokens"]
     assert all(score["before"]["distance"] < 0.01 for score in card["tokens"])

@@ -31,13 +31,29 @@ pytestmark = pytest.mark.usefixtures("small_scorecard")
 
 @pytest.fixture(scope="module")
 def _gpt2_run(tmp_path_factory):
-    ids = ",".join(map(str, [*UNDERTRAINED, "1000-1039"]))
+    ids = ",".join(map(str, [*UNDERTRAINED, 262, 447, 2941, 1776, 22145]))
     return scan_into(tmp_path_factory.mktemp("gpt2"), GPT2, "--ids", ids, "--device", "cpu")
 
 
 @pytest.fixture
 def gpt2_run(_gpt2_run, home):
     return shutil.copytree(_gpt2_run, home / "runs" / _gpt2_run.name)
+
+
+def test_gpt2s_famous_tokens_are_glitches_and_those_that_work_in_text_are_not(cli, gpt2_run):
+    rows = [row for row in cli.rows(gpt2_run) if row["failed"] is not None]
+    assert [(row["text"], row["verdict"], row["undertrained"], row["cause"]) for row in rows] == [
+        (" the", "normal", False, None),
+        (");", "fragile", False, None),
+        ("ccording", "fragile", False, None),
+        (" warns", "fragile", False, None),
+        ("rawdownload", "glitch", True, "untrained"),
+        (" TheNitrome", "glitch", True, "untrained"),
+    ]
+    findings = cli.json("resume", gpt2_run)["findings"]
+    assert [(f["kind"], f["severity"], sorted(f["ids"])) for f in findings] == [
+        ("broken-tokens", "warning", UNDERTRAINED)
+    ]
 
 
 def test_a_saved_model_reads_and_repeats_the_tokens_and_is_otherwise_the_same(

@@ -66,7 +66,9 @@ def test_a_near_tie_is_listed_apart(cli, copier, own_copier, finished_run):
         runs.append(cli.json("scan", own_copier, "--ids", token)["run"])
     found = compare(cli, *runs, "--tokens", "glitch")
     assert (ids(found["near_ties"]), found["new"]) == ([token], [])
-    assert ids(compare(cli, finished_run, runs[1], "--tokens", "glitch")["new"]) == [token]
+    assert "only 1 of their" in cli.refusal("compare", finished_run, runs[1])
+    found = compare(cli, finished_run, runs[1], "--tokens", "glitch", "--allow-partial")
+    assert ids(found["new"]) == [token]
 
 
 def test_leads_are_the_stock_models(copier, finished_run):
