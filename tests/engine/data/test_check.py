@@ -164,7 +164,8 @@ def test_standard_input(finished_run, contents):
 
 def test_it_needs_neither_the_model_nor_torch(finished_run, tmp_path):
     file = write(tmp_path / "a.jsonl", json.dumps([{"role": "user", "content": "zorblax"}]))
-    code = "import sys; sys.modules.update(torch=None, transformers=None); import glitchprober.gp_tui.__main__"
+    code = "import sys; sys.modules.update(torch=None, transformers=None)\n"
+    code += "import glitchprober.gp_tui.__main__"
     result = subprocess.run(
         [sys.executable, "-c", code, "check", finished_run, file], capture_output=True
     )
