@@ -9,6 +9,7 @@ import ijson
 
 from glitchprober.engine.data.chat import is_message
 from glitchprober.engine.data.passage import LONGEST_VALUE, TOO_LONG, Unreadable
+from glitchprober.engine.data.records import is_whole_number
 from glitchprober.engine.errors import first_line
 
 PIECE = 1 << 18  # characters; a longer line is parsed as a stream
@@ -111,7 +112,7 @@ class _Document:
 
     def _item(self, line: int, field: str, value: Any) -> Iterator[Record]:
         """Chat messages in a row are one record, which goes through the template as a whole."""
-        is_part = is_message(value) or type(value) is int
+        is_part = is_message(value) or is_whole_number(value)
         if not is_part or len(self._row) == MOST_IN_A_ROW:
             yield from self._end_row(field)
         if is_part:

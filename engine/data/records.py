@@ -117,6 +117,8 @@ class Records:
     def _array(self, line: int, field: str, values: Any) -> Iterator[Item]:
         if not values:
             return
+        if type(values[0]) is not int and "_ids" in field and all(map(is_whole_number, values)):
+            values = list(map(int, values))  # as pandas and spreadsheets may write ids
         if type(values[0]) is int and set(map(type, values)) == {int}:
             name = INDEX.sub("", field).rpartition(".")[2]
             if (ID_FIELD.search(field) or name in self.fields) and self.wants(field):
@@ -151,6 +153,12 @@ class Records:
             yield from self.items(line, f"{field}[{index}]", message.others)
         if self._stops and rendered and messages[-1].role == "assistant":
             self._stops.see_answer(rendered.after_last)
+
+
+def is_whole_number(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.isascii() and value.isdigit() and len(value) < 10
+    return type(value) is int or (isinstance(value, float) and value.is_integer())
 
 
 def _json_within(text: Any, field: str) -> Any:

@@ -84,13 +84,14 @@ def test_what_datasets_writes_for_chats_with_tool_calls(cli, finished_run, tmp_p
         assert ([hit["text"] for hit in found["hits"]], found["files"]) == (["zorblax"], 1)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "indented.json", "a.csv", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.jsonl", "indented.json", "floats.json", "a.csv", "a.parquet"])
 def test_ids_are_checked_as_ids(cli, copier, finished_run, tmp_path, name):
     ids = [70, copier.untrained[0], 99_999]
     record = {"source": "a", "input_ids": ids, "attention_mask": [copier.untrained[1]]}
     contents = {
         "a.jsonl": json.dumps(record),
         "indented.json": json.dumps(record, indent=1),
+        "floats.json": json.dumps(record | {"input_ids": list(map(float, ids))}, indent=1),
         "a.csv": f'source,input_ids\na,"{ids}"\n',
         "a.parquet": arrow(parquet.write_table, **{key: [value] for key, value in record.items()}),
     }
