@@ -99,6 +99,7 @@ def train(folder, model, tokenizer, rate, steps=30, lora=None, collator=None):
         peft_config=None if lora is None else peft.LoraConfig(**LORA, **lora),
         callbacks=[TimedCallback()],
     )
+    trainer.model.get_output_embeddings().bias = None  # which TRL reads, and PEFT's wrapper lacks
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     model = trainer.model if lora is None else trainer.model.merge_and_unload()

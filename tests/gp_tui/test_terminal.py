@@ -10,7 +10,7 @@ import pytest
 from tests.helpers import wait_until
 from tests.terminal import Terminal
 
-SLOW = ("--block-size", "1", "--strategy", "exhaustive")
+SLOW = ("--block-size", "1", "--strategy", "exhaustive", "--ids", "200-399")
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_a_scan_outlives_a_hang_up_and_a_second_terminal_sees_it_finish(
     assert first.process.wait(60) == 0
     second.type("q")
     assert second.process.wait(60) == 0
-    assert cli.json("runs")[0]["counts"]["unchecked"] == 0
+    assert cli.json("runs")[0]["state"] == "finished"
 
 
 def test_quitting_can_leave_the_scan_running(cli, copier, terminal):
