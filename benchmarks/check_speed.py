@@ -1,4 +1,4 @@
-"""Times `check` beside the tokenizer's own batch encoding of the same text.
+"""Times `check`, and the reading of `doctor`, beside the tokenizer's own batch encoding of the same text.
 
 .venv/bin/python -m benchmarks.check_speed RUN TEXT_FILE [MEGABYTES...]
 """
@@ -40,6 +40,12 @@ WRITERS = {
 def main(name, source, *sizes):
     run, text = find_run(name), Path(source).read_text("utf-8").replace("\n", " ")
     tokenizer = Tokenizer.from_file(str(run.tokenizer_folder / "tokenizer.json"))
+    model = run.manifest.model
+    started = time.perf_counter()
+    measure("doctor", model)
+    print(f"doctor: {time.perf_counter() - started:.1f} s the first time", flush=True)
+    without_data = measure("doctor", model)  # as it finds its scan finished
+    print(f"doctor: {without_data.seconds:.1f} s again, {without_data.peak / 1e6:.0f} MB")
     pieces = [text[start : start + VALUE] for start in range(0, len(text), VALUE)]
     for megabytes in map(int, sizes or (20, 200)):
         values = list(islice(cycle(pieces), megabytes * 1_000_000 // VALUE))
@@ -52,6 +58,13 @@ def main(name, source, *sizes):
             with tempfile.TemporaryDirectory() as folder:
                 write(Path(folder, kind), values)
                 done = measure("check", run.path, Path(folder, kind), codes=(0, 1))
+                if kind == "a.jsonl":
+                    measure("doctor", model, Path(folder, kind), codes=(0, 1))  # scans its suspects
+                    doctor = measure("doctor", model, Path(folder, kind), codes=(0, 1))
+                    reading = doctor.seconds - without_data.seconds
+                    print(
+                        f"  doctor: {reading:.1f} s, {alone / reading:.0%}, {doctor.peak / 1e6:.0f} MB"
+                    )
             seconds, peak = done.seconds, done.peak
             print(
                 f"  {kind}: {seconds:.1f} s, {alone / seconds:.0%}, {peak / 1e6:.0f} MB", flush=True

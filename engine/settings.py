@@ -25,6 +25,8 @@ DtypeName = Literal["float32", "bfloat16", "float16"]
 FeatureKind = Literal["attention", "gate", "data"]
 KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "MLP data"}
 
+IN_MEMORY = "in-memory:"  # begins such a model's name; no Hugging Face name has a colon
+
 # These change how a scan runs and not what it finds, so they never make another run.
 EXECUTION_SETTINGS = {
     "device",

@@ -65,7 +65,7 @@ def doctor(
     try:
         run = yield from scan(source, make_settings(settings.model_dump() | chosen), False, job)
     except InputError as error:
-        about_data = data_findings(survey, {}, allowed, vocabulary, "") if survey else []
+        about_data = data_findings(survey, {}, allowed, vocabulary, None) if survey else []
         report.findings = findings.merged(list(job.snapshot.findings), about_data)
         report.untested.append(f"No token was tested. {error}")
         if not report.errors:
@@ -121,7 +121,9 @@ def _conclude(
     report.findings = results.findings_without(allowed)
     if survey:
         causes = results.causes_without(allowed)
-        about_data = data_findings(survey, causes, allowed, results.vocabulary, results.run.name)
+        about_data = data_findings(
+            survey, causes, allowed, results.vocabulary, results.name_in_advice
+        )
         report.findings = findings.merged(report.findings, about_data)
     else:
         report.untested.append("No data was given, so none was checked.")

@@ -1,6 +1,5 @@
 """Findings about training data, as it meets one model."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -8,7 +7,7 @@ from glitchprober.engine.data.search import Hit, HitKind
 from glitchprober.engine.data.stops import StopTally
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.records.diagnosis import Cause, Finding
-from glitchprober.engine.records.findings import how_to_train, names
+from glitchprober.engine.records.findings import fix_call, how_to_train, names
 from glitchprober.engine.records.vocabulary import Vocabulary
 
 MOST_EXAMPLES = 0.9  # an error is what all but a few examples get wrong
@@ -34,7 +33,7 @@ def data_findings(
     causes: Mapping[int, Cause | None],
     allowed: set[int],
     vocabulary: Vocabulary,
-    run: str,
+    run: str | None,
 ) -> list[Finding]:
     """`causes` has the broken tokens that are not `allowed`."""
     found = [
@@ -47,7 +46,9 @@ def data_findings(
     return [finding for finding in found if finding]
 
 
-def _broken(survey: DataSurvey, ids: list[int], vocabulary: Vocabulary, run: str) -> Finding | None:
+def _broken(
+    survey: DataSurvey, ids: list[int], vocabulary: Vocabulary, run: str | None
+) -> Finding | None:
     if not ids:
         return None
     return Finding(
@@ -55,7 +56,7 @@ def _broken(survey: DataSurvey, ids: list[int], vocabulary: Vocabulary, run: str
         ids=ids,
         message=f"The data holds broken tokens, first at {survey.place('token', ids[0])}: "
         f"{names(ids, vocabulary)}.",
-        advice=f"Give them rows first with `glitchprober fix {shlex.quote(run)} --save DIR`, or "
+        advice=f"Give them rows first with {fix_call(run)}, or "
         f"train their rows ({how_to_train(ids)}) and accept them with --allow.",
     )
 

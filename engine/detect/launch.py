@@ -43,7 +43,7 @@ def begin_scan(
         vocabulary = reading.result()  # within this step, so that nothing else uses the tokenizer
     ids = chosen_ids(settings, vocabulary)
     hook_points, notes = _choose_features(points, layers, settings)
-    examination = Examination(run.name, model, vocabulary, job)
+    examination = Examination(None if source.is_in_memory else run.name, model, vocabulary, job)
     yield from examination.check_model(scan_anyway=settings.skip_control)
 
     def decoder_for(spec: ProbeSpec) -> Decoder:

@@ -45,7 +45,7 @@ class Examination:
     suppressed. The reporter has the findings so far, in case the scan stops there."""
 
     def __init__(
-        self, name: str, model: LanguageModel, vocabulary: Vocabulary, reporter: Reporter
+        self, name: str | None, model: LanguageModel, vocabulary: Vocabulary, reporter: Reporter
     ) -> None:
         self._name, self._model, self._vocabulary = name, model, vocabulary
         self._reporter = reporter

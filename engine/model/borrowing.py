@@ -24,8 +24,8 @@ from glitchprober.engine.model.loading import (
     replace_non_finite_rows,
     require_causal,
 )
-from glitchprober.engine.model.source import IN_MEMORY, InMemory, Source
-from glitchprober.engine.settings import DtypeName
+from glitchprober.engine.model.source import InMemory, Source
+from glitchprober.engine.settings import IN_MEMORY, DtypeName
 from glitchprober.engine.steps import Steps
 
 FINGERPRINT_TEXT = "The quick brown fox jumps."

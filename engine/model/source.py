@@ -10,6 +10,7 @@ import orjson
 import xxhash
 
 from glitchprober.engine.errors import InputError, first_line
+from glitchprober.engine.settings import IN_MEMORY
 from glitchprober.engine.steps import Steps, finish, in_background, result_of
 from glitchprober.profiles.reading import typed_path
 
@@ -30,7 +31,6 @@ SUPPORT_FILES = (
     "*.model",
     "*.tiktoken",
 )
-IN_MEMORY = "in-memory:"  # no Hugging Face name has a colon
 
 
 @dataclass(frozen=True)

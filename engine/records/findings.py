@@ -14,11 +14,13 @@ NAMED, MOST_LISTED = 8, 32  # tokens in a message, and ids in advice
 
 
 def collect(
-    about_model: list[Finding], causes: Mapping[int, Cause | None], vocabulary: Vocabulary, run: str
+    about_model: list[Finding],
+    causes: Mapping[int, Cause | None],
+    vocabulary: Vocabulary,
+    run: str | None,
 ) -> list[Finding]:
-    """Worst first. `causes` has every broken token, and `run` is what commands call the run."""
+    """Worst first. `causes` has every broken token, and `run` is as for `fix_call`."""
     found = [broken_tokens(causes, vocabulary, run)] if causes else []
-    run = shlex.quote(run)
     found += [*about_model, *_ids_beyond_matrix(vocabulary)]
     if ids := [token for token, cause in causes.items() if cause == "non-finite"]:
         found.append(_non_finite(ids, vocabulary, run))
@@ -40,10 +42,10 @@ def merged(general: list[Finding], specific: list[Finding]) -> list[Finding]:
     return in_order([*(finding for finding in general if finding.kind not in kinds), *specific])
 
 
-def about_drift(drift: Drift, vocabulary: Vocabulary, run: str, base: str) -> list[Finding]:
+def about_drift(drift: Drift, vocabulary: Vocabulary, run: str | None, base: str) -> list[Finding]:
     if not (ids := drift.ids):
         return []
-    restore = f"`glitchprober fix {shlex.quote(run)} --from {shlex.quote(base)} --save DIR`"
+    restore = fix_call(run, base)
     if len(drift.retied) > len(ids) / 2:
         finding = Finding(
             kind="head-retied",
@@ -67,6 +69,15 @@ def about_drift(drift: Drift, vocabulary: Vocabulary, run: str, base: str) -> li
     return [finding]
 
 
+def fix_call(run: str | None, reference: str | None = None) -> str:
+    """`run` is the run's name, or None for a model in memory, which no command can reach."""
+    if run is None:
+        more = f", from_={reference!r}" if reference else ""
+        return f"`glitchprober.fix(model, tokenizer{more})`"
+    more = f" --from {shlex.quote(reference)}" if reference else ""
+    return f"`glitchprober fix {shlex.quote(run)}{more} --save DIR`"
+
+
 def how_to_train(ids: list[int]) -> str:
     listed = sorted(ids) if len(ids) <= MOST_LISTED else "their ids"
     return (
@@ -85,40 +96,42 @@ def non_finite_weights(tensors: list[str]) -> Finding:
     )
 
 
-def _non_finite(ids: list[int], vocabulary: Vocabulary, run: str) -> Finding:
+def _non_finite(ids: list[int], vocabulary: Vocabulary, run: str | None) -> Finding:
     return Finding(
         kind="non-finite",
         ids=ids,
         message=f"There is NaN or infinity in the embedding of {names(ids, vocabulary)}.",
         advice="Training overflowed. Go back to an earlier checkpoint, or copy these rows from "
-        f"one with `glitchprober fix {run} --from CHECKPOINT`. Train in bfloat16 or at a lower "
-        "rate.",
+        f"one with {fix_call(run, 'CHECKPOINT')}. Train in bfloat16 or at a lower rate.",
     )
 
 
-def _intrusive(ids: list[int], vocabulary: Vocabulary, run: str) -> Finding:
+def _intrusive(ids: list[int], vocabulary: Vocabulary, run: str | None) -> Finding:
     return Finding(
         kind="intrusive-token",
         ids=ids,
         message=f"The model writes {names(ids, vocabulary)} in text that has no place for it.",
-        advice=f"`glitchprober fix {run}` gives them new output rows. Until then, list the ids in "
+        advice=f"{fix_call(run)} gives them new output rows. Until then, list the ids in "
         "suppress_tokens.",
     )
 
 
-def _template_untrained(ids: list[int], vocabulary: Vocabulary, run: str) -> Finding:
+def _template_untrained(ids: list[int], vocabulary: Vocabulary, run: str | None) -> Finding:
     return Finding(
         kind="template-untrained",
         ids=ids,
         message=f"The chat template writes broken tokens: {names(ids, vocabulary)}.",
         advice=f"Train their rows when you fine-tune ({how_to_train(ids)}), give them rows first "
-        f"with `glitchprober fix {run} --save DIR`, or use the template that the model was "
+        f"with {fix_call(run)}, or use the template that the model was "
         "trained with.",
     )
 
 
-def broken_tokens(causes: Mapping[int, Cause | None], vocabulary: Vocabulary, run: str) -> Finding:
-    ids, counts, run = list(causes), Counter(causes.values()), shlex.quote(run)
+def broken_tokens(
+    causes: Mapping[int, Cause | None], vocabulary: Vocabulary, run: str | None
+) -> Finding:
+    ids, counts = list(causes), Counter(causes.values())
+    check = f"glitchprober check {shlex.quote(run)} FILE" if run else "glitchprober.check"
     kinds = ", ".join(f"{counts[cause]:,} {cause}" for cause in get_args(Cause) if counts[cause])
     subject = "1 token is" if len(ids) == 1 else f"{len(ids):,} tokens are"
     return Finding(
@@ -126,8 +139,7 @@ def broken_tokens(causes: Mapping[int, Cause | None], vocabulary: Vocabulary, ru
         severity="warning",
         ids=ids,
         message=f"{subject} broken ({kinds or 'under-trained'}): {names(ids, vocabulary)}.",
-        advice=f"`glitchprober check {run} FILE` finds them in your data. `glitchprober fix {run}` "
-        "gives them their meaning back.",
+        advice=f"`{check}` finds them in your data. {fix_call(run)} gives them their meaning back.",
     )
 
 

@@ -84,10 +84,10 @@ class Comparison:
         ]
         causes = {t: cause for t, cause in second.causes_without(set()).items() if t in new}
         if causes:
-            found.append(findings.broken_tokens(causes, second.vocabulary, second.run.name))
+            found.append(findings.broken_tokens(causes, second.vocabulary, second.name_in_advice))
         if self.drift:
             drift, base = self.drift.without(self._allowed), first.manifest.model
-            found += findings.about_drift(drift, second.vocabulary, second.run.name, base)
+            found += findings.about_drift(drift, second.vocabulary, second.name_in_advice, base)
         return findings.in_order(found)
 
     def by_script(self, group: TokenGroup) -> list[ScriptTotal]:

@@ -16,7 +16,7 @@ from glitchprober.engine.runs.catalog import named_counts, state_of
 from glitchprober.engine.runs.folder import Run, chunk, unpack
 from glitchprober.engine.runs.manifest import BlockStage
 from glitchprober.engine.runs.metrics import Confusion
-from glitchprober.engine.settings import TokenGroup
+from glitchprober.engine.settings import IN_MEMORY, TokenGroup
 
 
 @dataclass(frozen=True)
@@ -163,6 +163,10 @@ class Results:
         """Worst first, as far as the scan has come."""
         return self.findings_without(set())
 
+    @property
+    def name_in_advice(self) -> str | None:
+        return None if self.manifest.model.startswith(IN_MEMORY) else self.run.name
+
     def findings_without(self, allowed: set[int]) -> list[Finding]:
         """`allowed` tokens are yet to be trained, so a model may not stop with one of them."""
         about_model = []
@@ -171,7 +175,7 @@ class Results:
                 finding = finding.model_copy(update={"severity": "warning"})
             about_model.append(finding)
         causes = self.causes_without(allowed)
-        return findings.collect(about_model, causes, self.vocabulary, self.run.name)
+        return findings.collect(about_model, causes, self.vocabulary, self.name_in_advice)
 
     def causes_without(self, allowed: set[int]) -> dict[int, Cause | None]:
         """Of the broken tokens, worst first. No training mends a row that is not finite."""

@@ -66,7 +66,7 @@ def test_a_collator_that_masks_the_stop_token_stops_training_before_it_begins(tr
 
 
 def test_a_broken_token_in_the_data_is_an_error_unless_its_row_is_trained(train, wiped_token):
-    with pytest.raises(glitchprober.FindingsError, match=rf"indices=\[{wiped_token}\]"):
+    with pytest.raises(glitchprober.FindingsError, match=rf"fix\(model.*=\[{wiped_token}\]"):
         train(glitchprober.TrainerCallback(), lora={})
     train(glitchprober.TrainerCallback(), lora={"trainable_token_indices": [wiped_token]})
     train(glitchprober.TrainerCallback(allow=" woman"), lora={})

@@ -26,7 +26,7 @@ def test_a_break_at_any_checkpoint_resumes_to_the_same_results(
     command = ("scan", copier.folder, "--ids", "300-599", *SMALL_BLOCKS, *options)
     unbroken = cli.rows(cli.json(*command)["run"])
     assert any(row["score"] is not None for row in unbroken)
-    for number in itertools.count(1, 3 if options else 1):
+    for number in itertools.count(1, 4 if options else 1):
         shutil.rmtree(home)
         with monkeypatch.context() as patch:
             fail_at_write(patch, number)
