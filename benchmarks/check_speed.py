@@ -1,4 +1,4 @@
-"""Times `check`, and the reading of `doctor`, beside the tokenizer's own batch encoding of the same text.
+"""Times `check`, and the reading of `doctor`, beside the tokenizer's own batch encoding.
 
 .venv/bin/python -m benchmarks.check_speed RUN TEXT_FILE [MEGABYTES...]
 """

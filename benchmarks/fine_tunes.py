@@ -144,7 +144,11 @@ def frozen_markers(folder):
 
 def masked_stop(folder):
     model, tokenizer = load(INSTRUCT)  # whose pad token is <|im_end|>
-    collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    by_id = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
+
+    def collator(rows):
+        return by_id([row["input_ids"] for row in rows])
+
     train(folder, model, tokenizer, rate=5e-4, lora={}, collator=collator)
 
 
