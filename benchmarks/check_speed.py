@@ -62,9 +62,7 @@ def main(name, source, *sizes):
                     measure("doctor", model, Path(folder, kind), codes=(0, 1))  # scans its suspects
                     doctor = measure("doctor", model, Path(folder, kind), codes=(0, 1))
                     reading = doctor.seconds - without_data.seconds
-                    print(
-                        f"  doctor: {reading:.1f} s, {alone / reading:.0%}, {doctor.peak / 1e6:.0f} MB"
-                    )
+                    print(f"  doctor: {reading:.1f} s more, {doctor.peak / 1e6:.0f} MB")
             seconds, peak = done.seconds, done.peak
             print(
                 f"  {kind}: {seconds:.1f} s, {alone / seconds:.0%}, {peak / 1e6:.0f} MB", flush=True

@@ -147,7 +147,7 @@ def masked_stop(folder):
     by_id = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
     def collator(rows):
-        return by_id([row["input_ids"] for row in rows])
+        return by_id([{"input_ids": row["input_ids"]} for row in rows])
 
     train(folder, model, tokenizer, rate=5e-4, lora={}, collator=collator)
 
