@@ -72,9 +72,10 @@ def _missing_files(source: Source, with_code: bool) -> dict[str, int]:
     except Exception:
         return {}  # no network: loading says so if the cached files are not enough
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+    fetch = partial(hf_hub_download, source.name, revision=source.revision)
     return {
         name: sizes[name]
-        for name in model_files(list(sizes), with_code)
+        for name in model_files(list(sizes), with_code, fetch)
         if not isinstance(try_to_load_from_cache(source.name, name, None, source.revision), str)
     }
 

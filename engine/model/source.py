@@ -2,6 +2,8 @@
 
 import fnmatch
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,10 +64,18 @@ class Source:
         return self.name.startswith(IN_MEMORY)
 
 
-def model_files(names: list[str], with_code: bool) -> list[str]:
+def model_files(
+    names: list[str], with_code: bool, path_of: Callable[[str], str | Path]
+) -> list[str]:
     """Those of `names` that transformers loads: one set of weights, and what goes with it."""
     names = sorted(name for name in names if "/" not in name)
     weights = next(filter(None, (fnmatch.filter(names, kind) for kind in WEIGHT_FILES)), [])
+    for index in fnmatch.filter(weights, "*.index.json"):  # whose shards may have any names
+        with suppress(
+            ValueError, KeyError, TypeError, AttributeError
+        ):  # loading says what is wrong
+            shards = orjson.loads(Path(path_of(index)).read_bytes())["weight_map"].values()
+            weights = sorted({*weights, *set(names).intersection(shards)})
     support = (*SUPPORT_FILES, "*.py") if with_code else SUPPORT_FILES
     return [n for n in names if any(fnmatch.fnmatch(n, kind) for kind in support)] + weights
 
@@ -137,7 +147,8 @@ def _fingerprint(folder: Path) -> Steps[str]:
         raise InputError(f"{folder} has no config.json, so it is not a transformers model folder.")
     digest = xxhash.xxh3_128()
     try:
-        for name in model_files([p.name for p in folder.iterdir() if p.is_file()], False):
+        names = [path.name for path in folder.iterdir() if path.is_file()]
+        for name in model_files(names, False, folder.joinpath):
             digest.update(os.fsencode(name))
             with (folder / name).open("rb") as file:
                 while piece := file.read(1 << 24):

@@ -18,6 +18,7 @@ from glitchprober.gp_tui.session import Request, Session
 from glitchprober.gp_tui.token_index import TokenIndex
 from glitchprober.gp_tui.widgets.token_table import TokenTable
 from tests import tiny
+from tests.helpers import fail_at_write
 
 SMALL_BLOCKS = {"block_size": 64, "sample_rate": 0.4, "components": 8}
 
@@ -259,3 +260,12 @@ def test_the_index_finds_tokens_among_256000(finished_run):
     index = TokenIndex(results)
     assert index.select("WORD255999X", "all", "by id").tolist() == [255_999]
     assert index.select("25599", "all", "by text").tolist()[:2] == [25_599, 125_599]
+
+
+async def test_opening_a_run_asks_before_it_resumes_a_fix(cli, wiped_run, monkeypatch):
+    with monkeypatch.context() as patch:
+        fail_at_write(patch, 0)
+        assert cli("fix", wiped_run).code == 3
+    async with opened(wiped_run) as screen:
+        await screen.shows("Unfinished run", "Only open")
+        assert not screen.app.session.is_busy

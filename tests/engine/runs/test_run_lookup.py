@@ -1,6 +1,9 @@
 """A model's name means the best finished run of its present weights."""
 
+import json
 import shutil
+
+from safetensors.torch import load_file
 
 from tests.helpers import EMBEDDINGS, change_weights, fail_at_write
 
@@ -46,3 +49,12 @@ def test_an_unknown_ending_is_refused(cli, finished_run, tmp_path):
         "export", finished_run, "-o", tmp_path / "a.pdf"
     )
     assert not (tmp_path / "a.pdf").exists()
+
+
+def test_shards_of_any_name_count_as_the_weights(cli, own_copier):
+    shard = (own_copier / "model.safetensors").rename(own_copier / "layers-0.safetensors")
+    index = {"metadata": {}, "weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (own_copier / "model.safetensors.index.json").write_text(json.dumps(index))
+    cli.json("scan", own_copier, "--ids", "70")
+    shard.write_bytes(shard.read_bytes()[:-1] + b"\0")
+    assert "has changed" in cli.refusal("export", own_copier)
