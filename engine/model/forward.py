@@ -100,7 +100,9 @@ class Forward:
         except Exception as failure:  # an architecture can reject a path in any way
             return f"the model fails ({first_line(failure)})"
         # Rounding alone reaches a few units in the last place of the dtype.
-        if error < max(2e-3, 16 * torch.finfo(self._model.dtype).eps):
+        # Logits far from 0, as gpt2's are, lose more of their differences to it.
+        offset = float(expected.float().mean().abs() / expected.float().std().clamp(min=1e-12))
+        if error < max(2e-3, (16 + offset / 2) * torch.finfo(self._model.dtype).eps):
             return None
         return f"the logits differ from the stock model's by {error:.1%}"
 
