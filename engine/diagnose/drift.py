@@ -1,14 +1,13 @@
 """Finds the rows that a fine-tune, a merge or a quantization has moved to a token's harm.
 
-A move is taken relative to that of the rows of ordinary text. A row is suspected when it has moved
-much further than they have, or against the mean hidden state, as rare output rows do together at a
-high learning rate. The later model then reads the token in a probe, as it is and with the earlier
-row put back, so that nothing but the row accounts for the difference.
+A row is suspected when it has moved further than the rows of ordinary text have. The later model
+then reads the token in a probe, as it is and with the earlier row put back, so that nothing but the
+row accounts for the difference.
 """
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, get_args
 
@@ -18,7 +17,7 @@ from torch import Tensor
 from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.model.embeddings import Embeddings
 from glitchprober.engine.model.loading import LanguageModel
-from glitchprober.engine.probes.passes import Hooks, Measure, Passes, Prompt
+from glitchprober.engine.probes.passes import Passes, Prompt
 from glitchprober.engine.probes.prompts import compile_probe, encode_tail
 from glitchprober.engine.records.drift import Drift, DriftedRow, Side
 from glitchprober.engine.records.vocabulary import Vocabulary
@@ -26,11 +25,9 @@ from glitchprober.engine.steps import Steps
 from glitchprober.profiles.diagnosis import load_texts
 from glitchprober.profiles.probe import load_probe
 
-MOVED_ABOVE = 2.0  # times the median move of the rows of ordinary text
+MOVED_ABOVE = 1.6  # times the median move of the rows of ordinary text, around their mean move
 LEAST_MOVE = 0.02  # of a row's length, for where the others have not moved at all
-SUNK_ABOVE = 1.0  # nats that an output row has lost at the mean hidden state
 FALLEN_ABOVE = math.log(10)
-SAMPLED_STATES = 32
 CHUNK_ROWS, TESTED_TOGETHER = 8192, 1024
 
 
@@ -48,8 +45,7 @@ def find_drift(
     untested = 0
     for side in reversed(get_args(Side)):
         moved = test.moved[side]
-        mean_state = (yield from test.mean_state()) if side == "output" else None
-        suspects = [t for t in moved.suspects(mean_state) if _could_matter(vocabulary, t)]
+        suspects = [t for t in moved.suspects() if _could_matter(vocabulary, t)]
         if model.is_tied and earlier.inputs is earlier.outputs:  # one row is reported once
             reported = {row.id for row in rows}
             suspects = [token for token in suspects if token not in reported]
@@ -109,20 +105,20 @@ class MovedRows:
         cosines = torch.cosine_similarity(self.now(tokens), self.before(tokens))
         return [round(cosine, 4) for cosine in cosines.tolist()]
 
-    def suspects(self, mean_state: Tensor | None) -> list[int]:
-        """The worst first."""
+    def suspects(self) -> list[int]:
+        """The furthest moved first."""
         ordinary, tokens = sorted(set(self._ordinary)), sorted(self._their_ids)
         usual = self.moves(ordinary).norm(dim=1).median()
-        limit = max(MOVED_ABOVE * usual, LEAST_MOVE * self.before(ordinary).norm(dim=1).median())
-        parts = []  # each above 1 for a suspect
+        least, limit = LEAST_MOVE * self.before(ordinary).norm(dim=1).median(), MOVED_ABOVE * usual
+        parts = []
         for start in range(0, len(tokens), CHUNK_ROWS):
             moves = self.moves(tokens[start : start + CHUNK_ROWS])
-            parts.append(moves.norm(dim=1) / limit)
-            if mean_state is not None:
-                parts[-1] = parts[-1].maximum(-(moves @ mean_state.to(moves)) / SUNK_ABOVE)
-        scores = torch.cat(parts).nan_to_num()
-        worst = scores.argsort(descending=True, stable=True)[: int((scores > 1).sum())]
-        return [tokens[place] for place in worst.tolist()]
+            # At a high rate rare rows sink together, and ordinary ones part of the way with them.
+            whole = (moves + self.shift).norm(dim=1)
+            parts.append(whole * (moves.norm(dim=1) > least))
+        lengths = torch.cat(parts).nan_to_num()
+        furthest = lengths.argsort(descending=True, stable=True)[: int((lengths > limit).sum())]
+        return [tokens[place] for place in furthest.tolist()]
 
 
 class FallTest:
@@ -140,27 +136,9 @@ class FallTest:
         }
         self._passes = Passes(model, [], TESTED_TOGETHER)
 
-    def mean_state(self) -> Steps[Tensor]:
-        """[width]: what the output layer gets where the probe asks for a token."""
-        layer, states = self._model.module.get_output_embeddings(), []
-
-        def keep(_: object, inputs: Any) -> None:
-            states.append(inputs[0][:, -1].float())
-
-        tokens = list(range(0, self._model.rows, self._model.rows // SAMPLED_STATES + 1))
-        yield from self._measure(
-            tokens, _own_logit, lambda _: layer.register_forward_pre_hook(keep)
-        )
-        return torch.cat(states).mean(0)
-
-    def _measure(
-        self, tokens: list[int], measure: Measure, hooks: Hooks = nullcontext
-    ) -> Steps[list[float]]:
-        prompts = [Prompt([token, *self._probe.tail_ids], [token]) for token in tokens]
-        return self._passes.measure(self._probe.head_ids, prompts, measure, hooks)
-
     def falls(self, side: Side, tokens: list[int]) -> Steps[list[float]]:
-        measure = partial(self._measure, tokens)
+        prompts = [Prompt([token, *self._probe.tail_ids], [token]) for token in tokens]
+        measure = partial(self._passes.measure, self._probe.head_ids, prompts)
         if side == "output":
             return (yield from measure(_own_logit, self._only_the_lost_logit))
         now = yield from measure(_log_odds)

@@ -189,6 +189,8 @@ class Comparison:
         low, high = sorted(run.vocabulary.indicator[token] for run, token in sides)
         if high > INDICATOR_FACTOR * low:
             return False
+        if self.first.vocabulary.looks_untrained[pair[0]] and self.second.undertrained[pair[1]]:
+            return True  # an untrained row, which the first model happened to copy
         before, after = np.array([_measures(run, token) for run, token in sides])
         is_known = ~np.isnan(before + after)
         if not is_known.any():  # a control token that was judged by its looks
