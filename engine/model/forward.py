@@ -101,7 +101,9 @@ class Forward:
             return f"the model fails ({first_line(failure)})"
         # Rounding alone reaches a few units in the last place of the dtype.
         # Logits far from 0, as gpt2's are, lose more of their differences to it.
-        offset = float(expected.float().mean().abs() / expected.float().std().clamp(min=1e-12))
+        offset = float(
+            (expected.float().mean(-1) / expected.float().std(-1)).nan_to_num().abs().max()
+        )
         if error < max(2e-3, (16 + offset / 2) * torch.finfo(self._model.dtype).eps):
             return None
         return f"the logits differ from the stock model's by {error:.1%}"

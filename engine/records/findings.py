@@ -1,5 +1,6 @@
 """Turns broken tokens into findings, and puts them in order with those about the whole model."""
 
+import math
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from glitchprober.engine.records.drift import Drift, totals_by_script
 from glitchprober.engine.records.vocabulary import Vocabulary
 
 NAMED, MOST_LISTED = 8, 32  # tokens in a message, and ids in advice
+SERIOUS_FALL = math.log(100)  # in all: one token a hundredfold, or two tenfold
 
 
 def collect(
@@ -60,6 +62,7 @@ def about_drift(drift: Drift, vocabulary: Vocabulary, run: str | None, base: str
     subject = "1 token has" if len(ids) == 1 else f"{len(ids):,} tokens have"
     finding = Finding(
         kind="drifted-tokens",
+        severity="error" if sum(row.fall for row in drift.rows) > SERIOUS_FALL else "warning",
         ids=ids,
         message=f"{subject} become less likely through a moved row ({worst.script}: "
         f"{worst.lost:,} of {worst.tokens:,}): {names(ids, vocabulary)}.",
