@@ -3,7 +3,7 @@
     .venv/bin/python -m benchmarks.rounding MODEL...
 
 Each scan of the same random tokens is set against one in float32. `compare` takes its near-ties
-from the largest lead that a flipped verdict had in both.
+from the largest move of a lead.
 """
 
 import os

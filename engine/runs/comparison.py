@@ -18,7 +18,8 @@ from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import TokenGroup
 
 # A lead of the chosen token over the next, in nats, that rounding alone can reverse.
-NEAR_TIE = {"float32": 0.01, "float16": 0.25, "bfloat16": 1.0}
+# From benchmarks/rounding.py.
+NEAR_TIE = {"float32": 0.001, "float16": 0.04, "bfloat16": 0.35}
 # A cause that comes or goes is news only if the evidence has changed by more than these factors.
 PROBABILITY_FACTOR, INDICATOR_FACTOR = 10, 2
 LEAST_OVERLAP = 0.5
