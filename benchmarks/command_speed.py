@@ -46,7 +46,7 @@ def through_commands(model, skipped, home):
     stored.remove(chunk("labels", len(stored.manifest.blocks) - 1))
     timed("resume, for the last block", "resume", run)
     timed("runs", "runs")
-    timed("compare", "compare", run, run)
+    timed("compare", "compare", run, run, "--runs-only")
     for format_ in ("html", "md", "csv", "jsonl"):
         rows = timed(f"export --format {format_}", "export", run, "--format", format_)
     bad = [row["id"] for row in map(json.loads, rows.splitlines()) if row["verdict"] == "glitch"]

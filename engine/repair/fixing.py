@@ -30,7 +30,7 @@ METHODS: dict[MethodName, type[Method]] = {
 }
 MAX_BLOCK = 256
 CACHED_PER_TOKEN = 900  # its contexts and gradients take as much memory as so many positions
-POSITIONS_PER_TOKEN = 1000  # half of what one repair costs, since a block may last two of a scan's
+POSITIONS_PER_TOKEN = 2200  # about what one repair costs
 
 
 def run_fix(

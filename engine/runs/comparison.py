@@ -22,6 +22,7 @@ from glitchprober.engine.settings import TokenGroup
 NEAR_TIE = {"float32": 0.001, "float16": 0.04, "bfloat16": 0.35}
 # A cause that comes or goes is news only if the evidence has changed by more than these factors.
 PROBABILITY_FACTOR, INDICATOR_FACTOR = 10, 2
+CERTAIN_ABOVE = 0.9  # a token that one run gave back so surely was on no threshold
 LEAST_OVERLAP = 0.5
 
 Pair = tuple[int, int]  # a token's id in each run
@@ -197,7 +198,7 @@ class Comparison:
         if not is_known.any():  # a control token that was judged by its looks
             return len({run.vocabulary.looks_untrained[token] for run, token in sides}) > 1
         least, most = np.minimum(before, after)[is_known], np.maximum(before, after)[is_known]
-        return bool((most <= PROBABILITY_FACTOR * least).all())
+        return bool((most <= PROBABILITY_FACTOR * least).all() and most.max() < CERTAIN_ABOVE)
 
 
 def _measures(results: Results, token: int) -> list[float]:

@@ -25,7 +25,7 @@ def test_broken_tokens_are_the_default_of_the_other_commands(cli, copier, finish
     assert set(broken).isdisjoint(copier.fragile)
     (tmp_path / "data.txt").write_text("the zorblax")
     result = cli("check", finished_run, tmp_path / "data.txt")
-    assert (result.code, "1 hit of 1 broken token" in result.out) == (1, True)
+    assert (result.code, "1 hit of 1 token" in result.out) == (1, True)
 
 
 def test_an_untrained_chat_marker_is_an_error_that_leads_the_summary(cli, own_copier):

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,3 +86,16 @@ def test_other_probes_are_named_and_nothing_in_common_is_refused(cli, copier):
     assert "The probes differ" in cli("compare", first, second).out
     third = cli.json("scan", copier.folder, "--ids", "72")["run"]
     assert "no token in common" in cli.refusal("compare", first, third)
+
+
+def test_a_flag_that_sits_on_a_threshold_is_not_news(cli, own_copier):
+    """The marker's row is just short enough to look untrained, and then 2% longer."""
+    runs = []
+    for share in (0.495, 0.505):
+        indicator = Run(Path(cli.json("scan", own_copier, "--ids", 70)["run"])).vocabulary.indicator
+        change_weights(
+            own_copier, lambda w, f=share / float(indicator[1]): w[EMBEDDINGS][1].mul_(f)
+        )
+        runs.append(cli.json("scan", own_copier, "--ids", 70)["run"])
+    found = compare(cli, *runs)
+    assert (ids(found["near_ties"]), found["gone"]) == ([1], [])
