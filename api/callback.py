@@ -15,6 +15,7 @@ from glitchprober.engine.commands.training import TrainingWatch
 from glitchprober.engine.errors import InputError, JobError
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.model.source import InMemory
+from glitchprober.engine.records.allowing import as_allow_options
 from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.gp_tui.text.summary import finding_lines
 from glitchprober.running import run_job
@@ -36,7 +37,7 @@ class TrainerCallback(transformers.TrainerCallback):
 
     def __init__(self, allow: Iterable[int | str] = (), tokenizer: Any = None) -> None:
         """`tokenizer` is needed if the Trainer has no `processing_class`."""
-        self._allow = [allow] if isinstance(allow, str) else list(map(str, allow))
+        self._allow = as_allow_options(allow)
         self._tokenizer = tokenizer
         self._watch: TrainingWatch | None = None
         self.findings: list[Finding] = []  # of the latest check

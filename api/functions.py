@@ -21,6 +21,7 @@ from glitchprober.engine.data.reading import Data
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.model.source import InMemory
+from glitchprober.engine.records.allowing import as_allow_options
 from glitchprober.engine.runs.comparison import Comparison
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
@@ -124,7 +125,9 @@ def doctor(
     anything could not be read or judged."""
     _require_among(options, DOCTOR_SETTINGS)
     settings, given = make_settings(_as_typed(options)), _given(model, tokenizer)
-    examine = partial(doctor_command.doctor, _data(files, field, format), _allowed(allow), settings)
+    examine = partial(
+        doctor_command.doctor, _data(files, field, format), as_allow_options(allow), settings
+    )
 
     def work(job: Job) -> Steps[DoctorReport]:
         if isinstance(given, InMemory):
@@ -153,7 +156,7 @@ def check(
     from_typed(CheckSettings, {"tokens": tokens})
     data = _data(files, field, format)
     run, _ = _run_of(model, tokenizer, progress)
-    search = Check(Results(run), tokens, allow_partial, _allowed(allow))
+    search = Check(Results(run), tokens, allow_partial, as_allow_options(allow))
     hits = [hit for batch in search.hits(data) for hit in batch]
     if search.problems:
         raise InputError("\n".join(search.problems))
@@ -176,7 +179,9 @@ def compare(
     from_typed(CheckSettings, {"tokens": tokens})
     _require_among(options, EXECUTION_SETTINGS)
     runs, given = zip(*(_run_of(m, tokenizer, progress) for m in (first, second)), strict=True)
-    comparison = Comparison(Results(runs[0]), Results(runs[1]), _allowed(allow), allow_partial)
+    comparison = Comparison(
+        Results(runs[0]), Results(runs[1]), as_allow_options(allow), allow_partial
+    )
     if not runs_only:
         run_job(partial(add_drift, comparison, _as_typed(options), (given[0], given[1])), progress)
     return CompareResult.of(comparison, tokens)
@@ -220,10 +225,6 @@ def _data(files: Files, field: str | Iterable[str], format: Format | None) -> Da
     if first and isinstance(first[0], str | os.PathLike):  # such as a glob's
         return Data(_names([*first, *records]), _names(field), format)
     return Data(fields=_names(field), records=chain(first, records))
-
-
-def _allowed(allow: Allowed) -> list[str]:
-    return [str(allow)] if isinstance(allow, int | str) else list(map(str, allow))
 
 
 def _names(names: Name | Iterable[Name]) -> list[str]:

@@ -103,17 +103,17 @@ class CompareResult:
     @classmethod
     def of(cls, comparison: Comparison, group: TokenGroup) -> Self:
         changes = comparison.changes[group]
-        by_id = {token.id: token for token in ScanResult(comparison.second.run).tokens("all")}
+        rows: list[dict[str, Any]] = list(records(comparison.second))
 
         def in_second(pairs: list[Pair]) -> list[Token]:
-            return [by_id[token] for _, token in pairs]
+            return [Token(**rows[token]) for _, token in pairs]
 
         return cls(
             new=in_second(changes.new),
             gone=in_second(changes.gone),
             unchanged=in_second(changes.unchanged),
             near_ties=in_second(changes.near_ties),
-            only_second=[by_id[token] for token in changes.only_second],
+            only_second=[Token(**rows[token]) for token in changes.only_second],
             drifted=comparison.drifted,
             drift_measured=comparison.drift is not None,
             scripts=comparison.by_script(group),

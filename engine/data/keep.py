@@ -12,9 +12,12 @@ MOST_CHARACTERS = 64 << 20
 
 
 def read_keep_files(paths: list[Path], run: Run) -> list[str]:
+    if not paths:
+        return []
     texts, size = [], 0
+    reader = Reader(run.tokenizer_folder, run.vocabulary)
     for path in paths:
-        reader, has_text = Reader(run.tokenizer_folder, run.vocabulary), False
+        has_text = False
         for _, item in reader.items(Data([str(path)])):
             if isinstance(item, TokenIds):
                 known = [token for token in item.ids if 0 <= token < len(run.vocabulary)]

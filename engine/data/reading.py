@@ -17,7 +17,7 @@ from glitchprober.engine.errors import InputError
 from glitchprober.engine.records.vocabulary import Vocabulary
 from glitchprober.engine.settings import Format
 
-IN_MEMORY = "the data set"
+DATA_SET_NAME = "the data set"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Reader:
         if missing and not self.problems:
             self.problems.append(f"No file has text in a field named {missing[0]}.")
         if not has_items and not self.problems:
-            names = ", ".join(map(shown_name, data.names)) or IN_MEMORY
+            names = ", ".join(map(shown_name, data.names)) or DATA_SET_NAME
             self.problems.append(f"There is no text in {names}.")
 
     def _sources(self, data: Data) -> Iterator[tuple[str, Records, Iterator[Item]]]:
@@ -78,7 +78,7 @@ class Reader:
                 yield shown_name(file), records, read_file(file, data.format, records)
         if data.records is not None:
             records = Records(data.fields, self._chat, self.stops)
-            yield IN_MEMORY, records, _in_memory(data.records, records)
+            yield DATA_SET_NAME, records, _in_memory(data.records, records)
 
     def _complain(self, name: str, cause: str, line: int | None = None) -> None:
         place = "standard input" if name == "-" else shown_name(name)

@@ -71,9 +71,8 @@ def model_files(
     names = sorted(name for name in names if "/" not in name)
     weights = next(filter(None, (fnmatch.filter(names, kind) for kind in WEIGHT_FILES)), [])
     for index in fnmatch.filter(weights, "*.index.json"):  # whose shards may have any names
-        with suppress(
-            ValueError, KeyError, TypeError, AttributeError
-        ):  # loading says what is wrong
+        # If it is damaged, loading says so.
+        with suppress(ValueError, KeyError, TypeError, AttributeError):
             shards = orjson.loads(Path(path_of(index)).read_bytes())["weight_map"].values()
             weights = sorted({*weights, *set(names).intersection(shards)})
     support = (*SUPPORT_FILES, "*.py") if with_code else SUPPORT_FILES
@@ -125,9 +124,13 @@ def is_at_hand(source: Source) -> bool:
 
 
 def _cache_folder(name: str) -> Path:
+    return _hub_cache() / "--".join(["models", *name.split("/")])
+
+
+def _hub_cache() -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    return Path(constants.HF_HUB_CACHE)
 
 
 def _base_name(adapter: Path) -> str:
@@ -188,7 +191,7 @@ def hub_refusal(model: str, error: BaseException) -> InputError:
 def cached_models() -> list[str]:
     """Names of the causal language models in the Hugging Face cache."""
     names = set()
-    for config in _cache_folder("").parent.glob("models--*/snapshots/*/config.json"):
+    for config in _hub_cache().glob("models--*/snapshots/*/config.json"):
         try:
             classes = str(orjson.loads(config.read_bytes()).get("architectures"))
         except (OSError, orjson.JSONDecodeError):

@@ -1,11 +1,16 @@
 """The tokens that `--allow` names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.escapes import quoted, unescaped
 from glitchprober.engine.records.vocabulary import Vocabulary
+
+
+def as_allow_options(allow: int | str | Iterable[int | str]) -> list[str]:
+    """What a Python caller gives, as it would be typed."""
+    return [str(allow)] if isinstance(allow, int | str) else list(map(str, allow))
 
 
 def allowed_ids(typed: Sequence[str], vocabulary: Vocabulary) -> set[int]:
