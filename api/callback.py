@@ -55,7 +55,9 @@ class TrainerCallback(transformers.TrainerCallback):
         self._watch, self.findings = watch, report.findings
         if report.errors:
             raise FindingsError(report.errors)
-        _say([*finding_lines(report.findings), *report.problems, *report.untested])
+        if report.problems:
+            raise InputError("\n".join(report.problems))
+        _say([*finding_lines(report.findings), *report.untested])
         _log({"warnings": len(report.findings)}, args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, **trainer: Any) -> None:

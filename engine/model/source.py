@@ -105,12 +105,12 @@ def resolve(model: str) -> Steps[Source]:
 
 def present_revision(name: str) -> str | None:
     """That of the files on this machine, if there are any."""
-    try:
-        if Path(name).is_absolute():
-            return finish(resolve(name)).revision if Path(name).is_dir() else None
-        return (_cache_folder(name) / "refs" / "main").read_text().strip()
-    except (InputError, OSError):
-        return None
+    path = Path(name)
+    if path.is_absolute():
+        has_files = path.is_dir() and any(path.iterdir())
+        return finish(resolve(name)).revision if has_files else None
+    reference = _cache_folder(name) / "refs" / "main"
+    return reference.read_text().strip() if reference.is_file() else None
 
 
 def is_at_hand(source: Source) -> bool:

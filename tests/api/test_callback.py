@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import glitchprober
+from tests.helpers import EMBEDDINGS, change_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -82,3 +83,10 @@ def test_a_row_that_drifts_in_training_is_logged(train, copier):
     train(Damage(), recorder, callback := glitchprober.TrainerCallback())
     assert recorder.logs["glitchprober/drifted_rows"] == 1
     assert [f.ids for f in callback.findings if f.kind == "drifted-tokens"] == [[token]]
+
+
+def test_a_model_that_cannot_be_judged_is_not_trained(train, own_copier):
+    (own_copier / "chat_template.jinja").unlink()
+    change_weights(own_copier, lambda weights: weights[EMBEDDINGS].zero_())
+    with pytest.raises(glitchprober.InputError, match="control check failed"):
+        train(glitchprober.TrainerCallback())

@@ -58,3 +58,11 @@ def test_shards_of_any_name_count_as_the_weights(cli, own_copier):
     cli.json("scan", own_copier, "--ids", "70")
     shard.write_bytes(shard.read_bytes()[:-1] + b"\0")
     assert "has changed" in cli.refusal("export", own_copier)
+
+
+def test_a_folder_that_cannot_be_read_is_not_taken_for_one_that_is_gone(cli, own_copier):
+    rows = cli.rows(cli.json("scan", own_copier, "--ids", "70")["run"])
+    (own_copier / "config.json").unlink()
+    assert "no config.json" in cli.refusal("export", own_copier)
+    shutil.rmtree(own_copier)
+    assert cli.rows(own_copier) == rows
