@@ -18,7 +18,7 @@ from glitchprober.engine.model.source import InMemory
 from glitchprober.engine.records.allowing import as_allow_options
 from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.gp_tui.text.summary import finding_lines
-from glitchprober.running import run_job
+from glitchprober.running import require_no_problems, run_job
 
 COLLATED_EXAMPLES, MOST_EXAMPLES = 64, 20_000
 
@@ -55,8 +55,7 @@ class TrainerCallback(transformers.TrainerCallback):
         self._watch, self.findings = watch, report.findings
         if report.errors:
             raise FindingsError(report.errors)
-        if report.problems:
-            raise InputError("\n".join(report.problems))
+        require_no_problems(report.problems)
         _say([*finding_lines(report.findings), *report.untested])
         _log({"warnings": len(report.findings)}, args, state, control)
 

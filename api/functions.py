@@ -38,7 +38,7 @@ from glitchprober.engine.settings import (
 )
 from glitchprober.engine.steps import Steps
 from glitchprober.results import CheckResult, CompareResult, ScanResult
-from glitchprober.running import run_job
+from glitchprober.running import require_no_problems, run_job
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -135,8 +135,7 @@ def doctor(
         return examine(job, given)
 
     report = run_job(work, progress)
-    if report.problems:
-        raise InputError("\n".join(report.problems))
+    require_no_problems(report.problems)
     return report
 
 
@@ -158,8 +157,7 @@ def check(
     run, _ = _run_of(model, tokenizer, progress)
     search = Check(Results(run), tokens, allow_partial, as_allow_options(allow))
     hits = [hit for batch in search.hits(data) for hit in batch]
-    if search.problems:
-        raise InputError("\n".join(search.problems))
+    require_no_problems(search.problems)
     return CheckResult(hits, search.counts, search.files, search.unchecked.total())
 
 

@@ -41,6 +41,12 @@ def run_job(work: Callable[[Job], Steps[T]], progress: bool, notes: bool = True)
     return values[0]
 
 
+def require_no_problems(problems: list[str]) -> None:
+    """Where a command exits with 2 for what it could not read or judge, a caller gets an error."""
+    if problems:
+        raise InputError("\n".join(problems))
+
+
 class ProgressBar:
     """One bar for the stage at hand. Notes are printed even without it."""
 

@@ -99,12 +99,7 @@ class Forward:
             raise
         except Exception as failure:  # an architecture can reject a path in any way
             return f"the model fails ({first_line(failure)})"
-        # Rounding alone reaches a few units in the last place of the dtype.
-        # Logits far from 0, as gpt2's are, lose more of their differences to it.
-        offset = float(
-            (expected.float().mean(-1) / expected.float().std(-1)).nan_to_num().abs().max()
-        )
-        if error < max(2e-3, (16 + offset / 2) * torch.finfo(self._model.dtype).eps):
+        if error < _rounding_error(expected.float(), self._model.dtype):
             return None
         return f"the logits differ from the stock model's by {error:.1%}"
 
@@ -135,6 +130,13 @@ def _decode(head: Head, rest: Tensor) -> Tensor:
     rows.advance(rest[:, :-1])
     [rows] = rows.join([rows], room=1)
     return rows.advance(rest[:, -1:])
+
+
+def _rounding_error(logits: Tensor, dtype: torch.dtype) -> float:
+    """The relative error that rounding alone reaches: a few units in the dtype's last place.
+    Logits far from 0, as gpt2's are, lose more of their differences to it."""
+    offset = float((logits.mean(-1) / logits.std(-1)).nan_to_num().abs().max())
+    return max(2e-3, (16 + offset / 2) * torch.finfo(dtype).eps)
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:
