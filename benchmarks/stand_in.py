@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from glitchprober.engine.model.forward import Forward
 from glitchprober.engine.model.kernels.onednn import store_input_major
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.repair.real_text import real_texts
 from glitchprober.profiles.probe import common_words, load_probe

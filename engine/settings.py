@@ -26,6 +26,8 @@ FeatureKind = Literal["attention", "gate", "data"]
 KIND_NAMES = {"attention": "attention patterns", "gate": "MLP gate", "data": "MLP data"}
 
 IN_MEMORY = "in-memory:"  # begins such a model's name; no Hugging Face name has a colon
+OLLAMA = "ollama:"  # likewise
+GGUF, SERVED = "gguf-", "server-"  # begin such a model's revision
 
 # These change how a scan runs and not what it finds, so they never make another run.
 EXECUTION_SETTINGS = {
@@ -36,7 +38,8 @@ EXECUTION_SETTINGS = {
     "stock_kernels",
     "trust_remote_code",
 }
-DOCTOR_SETTINGS = (EXECUTION_SETTINGS | {"probe", "dtype"}) - {"gpus"}
+RESUME_SETTINGS = EXECUTION_SETTINGS | {"server", "server_model"}  # a server may have moved
+DOCTOR_SETTINGS = (RESUME_SETTINGS | {"probe", "dtype"}) - {"gpus"}
 
 
 def _canonical_ranges(text: str | None) -> str | None:
@@ -64,6 +67,14 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     )
     ids: Ranges = Field(
         default=None, description="Only these tokens, such as 100-199,4000. Default: all."
+    )
+    server: str | None = Field(
+        default=None,
+        description="Test what llama.cpp, vLLM or SGLang runs at this URL. MODEL then gives only "
+        "the tokenizer. Any API key goes in GLITCHPROBER_API_KEY.",
+    )
+    server_model: str | None = Field(
+        default=None, description="Which model, if the server has several."
     )
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seed of the random sample.")
     device: str = Field(
@@ -122,6 +133,18 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         if not asked or not asked.issubset(known):
             raise ValueError(f"should be one or more of {','.join(known)}")
         return ",".join(kind for kind in known if kind in asked)
+
+    @field_validator("server")
+    @classmethod
+    def _a_url(cls, text: str | None) -> str | None:
+        if text is None:
+            return None
+        if re.search("[@?#]", text):
+            raise ValueError("a URL is stored, so a key goes in GLITCHPROBER_API_KEY instead")
+        url = text.strip() if "://" in text else f"http://{text.strip()}"
+        if not re.fullmatch(r"https?://[^\s/]+(/\S*)?", url):
+            raise ValueError("should be a URL such as http://localhost:8080")
+        return re.sub(r"(/v1(/chat)?)?(/completions?|/models)?/*$", "", url)
 
     @field_validator("max_memory")
     @classmethod
@@ -270,10 +293,10 @@ def from_typed(kind: type[Kind], values: Mapping[str, object]) -> Kind:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        faults = (
-            f"Bad {option_name(field)} '{values[field]}': {cause[0].lower()}{cause[1:]}."
-            for field, cause in describe(error)
-        )
+        faults = []
+        for field, cause in describe(error):
+            shown = "" if field == "server" else f" '{values[field]}'"  # it may hold a password
+            faults.append(f"Bad {option_name(field)}{shown}: {cause[0].lower()}{cause[1:]}.")
         raise InputError(" ".join(faults)) from error
 
 

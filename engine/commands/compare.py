@@ -18,7 +18,7 @@ from glitchprober.engine.steps import Steps
 
 if TYPE_CHECKING:
     from glitchprober.engine.model.embeddings import Embeddings
-    from glitchprober.engine.model.loading import LanguageModel
+    from glitchprober.engine.model.language_model import LanguageModel
 
 T = TypeVar("T")
 
@@ -36,6 +36,9 @@ def add_drift(
     # The device that made a run may be one of another machine.
     settings = [execution_settings(run, {"device": "auto", **execution}) for run in runs]
     for run, given in zip(runs, in_memory, strict=True):
+        if run.manifest.settings.server:
+            comparison.why_no_drift = "A server shows no weights."
+            return
         if not given and not is_at_hand(Source(run.manifest.model, run.manifest.revision)):
             comparison.why_no_drift = f"The weights of {run.manifest.model} are not at hand."
             return

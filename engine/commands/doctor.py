@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from glitchprober.engine.commands.run_lookup import find_source
 from glitchprober.engine.commands.scan import scan
+from glitchprober.engine.commands.served import open_server
 from glitchprober.engine.data.findings import DataSurvey, data_findings
 from glitchprober.engine.data.reading import Data, Reader
 from glitchprober.engine.data.search import Search
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.job import Job
-from glitchprober.engine.model.source import Source, resolve
+from glitchprober.engine.model.source import Source
 from glitchprober.engine.records import findings
 from glitchprober.engine.records.allowing import allowed_ids
 from glitchprober.engine.records.diagnosis import Finding
@@ -24,7 +26,7 @@ from glitchprober.engine.settings import Settings, make_settings
 from glitchprober.engine.steps import Steps
 
 if TYPE_CHECKING:
-    from glitchprober.engine.model.loading import LanguageModel
+    from glitchprober.engine.diagnose.backend import Backend
 
 WORST = 8  # rows on each side that are tested for their looks alone
 MOST_ADDED, MOST_FROM_DATA = 256, 512
@@ -48,24 +50,30 @@ def doctor(
     data: Data, allow: Sequence[str], settings: Settings, job: Job, name: str | Source
 ) -> Steps[DoctorReport]:
     job.update(model=name if isinstance(name, str) else name.name)
-    source = (yield from resolve(name)) if isinstance(name, str) else name
-    job.stage("load")
-    from glitchprober.engine.model.tokens import read_vocabulary
+    backend: Backend
+    if settings.server and isinstance(name, str):
+        backend = server = yield from open_server(name, settings, job)
+        source = server.source
+    else:
+        source = (yield from find_source(name)) if isinstance(name, str) else name
+        job.stage("load")
+        from glitchprober.engine.backends.local import LocalBackend
 
-    model = yield from job.models.load(source, settings, job)
-    vocabulary, report = read_vocabulary(model), DoctorReport(source.name)
+        backend = LocalBackend((yield from job.models.load(source, settings, job)), job)
+    model, vocabulary, report = backend.model, backend.vocabulary, DoctorReport(source.name)
     allowed = allowed_ids(allow, vocabulary)
     added = [t for t in model.tokenizer.added_tokens_decoder if t < len(vocabulary)]
     survey = None
     if data:
-        survey = yield from _survey(model, vocabulary, added, data, job)
+        survey = yield from _survey(backend, added, data, job)
         report.problems += survey.problems
     ids = _choose_ids(vocabulary, added, survey, report)
     chosen = {"strategy": "exhaustive", "ids": ",".join(map(str, ids))}
     try:
         run = yield from scan(source, make_settings(settings.model_dump() | chosen), False, job)
     except InputError as error:
-        about_data = data_findings(survey, {}, allowed, vocabulary, None) if survey else []
+        subject = findings.Subject(None)
+        about_data = data_findings(survey, {}, allowed, vocabulary, subject) if survey else []
         report.findings = findings.merged(list(job.snapshot.findings), about_data)
         report.untested.append(f"No token was tested. {error}")
         if not report.errors:
@@ -75,16 +83,16 @@ def doctor(
     return report
 
 
-def _survey(
-    model: "LanguageModel", vocabulary: Vocabulary, added: list[int], data: Data, job: Job
-) -> Steps[DataSurvey]:
+def _survey(backend: "Backend", added: list[int], data: Data, job: Job) -> Steps[DataSurvey]:
+    model, vocabulary = backend.model, backend.vocabulary
     job.stage("read")
     with tempfile.TemporaryDirectory() as folder:
         model.tokenizer.save_pretrained(folder)
         reader = Reader(Path(folder), vocabulary)
     looks_wrong = vocabulary.looks_untrained | vocabulary.output_looks_untrained
     by_looks = np.flatnonzero(looks_wrong & vocabulary.testable()).tolist()
-    search = Search(reader, vocabulary, [*by_looks, *added, *model.non_finite_ids])
+    non_finite_ids = backend.loaded.non_finite_ids if backend.loaded else []
+    search = Search(reader, vocabulary, [*by_looks, *added, *non_finite_ids])
     survey = DataSurvey(reader.stops, model.markers.end_of_turn, reader.problems)
     for hits in search.hits(data):
         for hit in hits:
@@ -121,9 +129,7 @@ def _conclude(
     report.findings = results.findings_without(allowed)
     if survey:
         causes = results.causes_without(allowed)
-        about_data = data_findings(
-            survey, causes, allowed, results.vocabulary, results.name_in_advice
-        )
+        about_data = data_findings(survey, causes, allowed, results.vocabulary, results.subject)
         report.findings = findings.merged(report.findings, about_data)
     else:
         report.untested.append("No data was given, so none was checked.")

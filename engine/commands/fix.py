@@ -6,6 +6,7 @@ from glitchprober.engine.commands.existing import Typed, execution_settings, wat
 from glitchprober.engine.commands.fix_request import FixRequest, make_plan
 from glitchprober.engine.errors import InputError, NothingToSave
 from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.jobs.model_cache import require_weights
 from glitchprober.engine.runs.destination import check_destination, is_saved
 from glitchprober.engine.runs.fixes import Fix, PendingFix
 from glitchprober.engine.runs.folder import Run
@@ -18,6 +19,7 @@ from glitchprober.profiles.reading import typed_path
 def fix(run: Run, request: FixRequest, execution: Typed, job: Job) -> Steps[Fix]:
     """Starts this fix, or resumes it, follows it or finds it finished."""
     job.update(model=run.manifest.model)
+    require_weights(run)
     results = Results(run)
     plan = yield from make_plan(request, results)
     if len(results.labelled) < len(run.manifest.blocks):

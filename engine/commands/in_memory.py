@@ -20,7 +20,7 @@ from glitchprober.engine.settings import Settings, expand_ranges, make_settings
 from glitchprober.engine.steps import Steps
 
 T = TypeVar("T")
-LOADING_SETTINGS = ("device", "dtype", "gpus", "max_memory")
+LOADING_SETTINGS = ("device", "dtype", "gpus", "max_memory", "server")
 
 
 def scan(given: InMemory, settings: Settings, fresh: bool, job: Job) -> Steps[Run]:

@@ -1,30 +1,49 @@
 """Scans a model."""
 
 from contextlib import closing
+from typing import TYPE_CHECKING
 
 from glitchprober.engine.commands.existing import follow, watch
+from glitchprober.engine.commands.run_lookup import find_source
+from glitchprober.engine.commands.served import open_server
 from glitchprober.engine.jobs.job import Job, Work
-from glitchprober.engine.model.source import Source, resolve
+from glitchprober.engine.model.source import Source
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import Settings
 from glitchprober.engine.steps import Steps
 from glitchprober.profiles.probe import ProbeSpec, load_probe
 
+if TYPE_CHECKING:
+    from glitchprober.engine.diagnose.backend import Backend
+
 
 def scan(model: str | Source, settings: Settings, fresh: bool, job: Job) -> Steps[Run]:
     """Starts this scan, or resumes it, follows it or finds it finished."""
-    job.update(model=model if isinstance(model, str) else model.name)
-    spec = load_probe(settings.probe)
-    source = (yield from resolve(model)) if isinstance(model, str) else model
+    name = model if isinstance(model, str) else model.name
+    job.update(model=name)
+    spec, server = load_probe(settings.probe), None
+    if settings.server:
+        server = yield from open_server(name, settings, job)
+        source = server.source
+    else:
+        source = (yield from find_source(model)) if isinstance(model, str) else model
     run = catalog.run_for(source.name, source.revision, settings, spec, fresh)
-
-    yield from scan_or_follow(run, source, settings, spec, job)
+    if server and run.exists() and not (yield from server.is_as_scanned(Results(run))):
+        job.note(f"The server no longer answers as in {run.name}, so this is a new run.")
+        run = catalog.run_for(source.name, source.revision, settings, spec, fresh=True)
+    yield from scan_or_follow(run, source, settings, spec, server, job)
     return run
 
 
 def scan_or_follow(
-    run: Run, source: Source, settings: Settings, spec: ProbeSpec | None, job: Job
+    run: Run,
+    source: Source,
+    settings: Settings,
+    spec: ProbeSpec | None,
+    server: "Backend | None",
+    job: Job,
 ) -> Steps[None]:
     """`spec` is the probe to begin with, if the run does not exist yet."""
     if run.exists() and catalog.scan_is_complete(run):
@@ -41,9 +60,9 @@ def scan_or_follow(
 
     with workers_for(source, settings, job.has_torchrun_helpers) as workers:
         if spec and not run.exists():
-            yield from launch.begin_scan(run, source, settings, spec, workers, job)
+            yield from launch.begin_scan(run, source, settings, spec, server, workers, job)
         else:
-            yield from launch.continue_scan(run, settings, workers, job)
+            yield from launch.continue_scan(run, settings, server, workers, job)
 
 
 def under_torchrun(work: Work, rank: int, job: Job) -> Steps[None]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from glitchprober.engine.backends.local import LocalBackend
 from glitchprober.engine.commands.doctor import DoctorReport, doctor
 from glitchprober.engine.commands.in_memory import with_model
 from glitchprober.engine.data.reading import Data
@@ -62,9 +63,10 @@ class TrainingWatch:
         found, figures = [], {}
         with borrowed(self._given, stock_kernels=False) as model:
             figures["non_finite_rows"] = float(len(model.non_finite_ids))
-            answers = yield from stopping.ask_questions(model, [])
+            backend = LocalBackend(model, job)
+            answers = yield from stopping.ask_questions(backend, [])
             if answers:
-                found += stopping.stop_findings(model, answers)
+                found += stopping.stop_findings(backend, answers)
                 figures["stops"] = float(all(finding.kind != "never-stops" for finding in found))
             if self._at_start and self._vocabulary:
                 vocabulary = self._vocabulary
@@ -72,7 +74,9 @@ class TrainingWatch:
                 drift = drift.without(allowed_ids(self._allow, vocabulary))
                 figures["drifted_rows"] = float(len(drift.rows))
                 figures["moved_rows_not_tested"] = float(drift.untested)
-                found += findings.about_drift(drift, vocabulary, "CHECKPOINT", "BASE")
+                found += findings.about_drift(
+                    drift, vocabulary, findings.Subject("CHECKPOINT"), "BASE"
+                )
         return SaveCheck(found, figures)
 
 

@@ -26,7 +26,7 @@ class Check:
                 "some. Finish a scan of the whole vocabulary, or add --allow-partial."
             )
         self._allowed = allowed_ids(allow, vocabulary)
-        wanted = set(results.group(group).nonzero()[0].tolist()) - self._allowed
+        wanted = set(results.require_group(group).nonzero()[0].tolist()) - self._allowed
         self._reader = Reader(run.tokenizer_folder, vocabulary)
         self._search = Search(
             self._reader, vocabulary, wanted, unchecked if unchecked.any() else None

@@ -7,7 +7,7 @@ from glitchprober.engine.data.search import Hit, HitKind
 from glitchprober.engine.data.stops import StopTally
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.records.diagnosis import Cause, Finding
-from glitchprober.engine.records.findings import fix_call, how_to_train, names
+from glitchprober.engine.records.findings import Subject, fix_call, how_to_train, names
 from glitchprober.engine.records.vocabulary import Vocabulary
 
 MOST_EXAMPLES = 0.9  # an error is what all but a few examples get wrong
@@ -33,11 +33,11 @@ def data_findings(
     causes: Mapping[int, Cause | None],
     allowed: set[int],
     vocabulary: Vocabulary,
-    run: str | None,
+    subject: Subject,
 ) -> list[Finding]:
     """`causes` has the broken tokens that are not `allowed`."""
     found = [
-        _broken(survey, [t for t in survey.ids("token") if t in causes], vocabulary, run),
+        _broken(survey, [t for t in survey.ids("token") if t in causes], vocabulary, subject),
         _without_row(survey, vocabulary),
         _markers(survey, allowed, vocabulary),
         _stop_missing(survey, vocabulary),
@@ -47,7 +47,7 @@ def data_findings(
 
 
 def _broken(
-    survey: DataSurvey, ids: list[int], vocabulary: Vocabulary, run: str | None
+    survey: DataSurvey, ids: list[int], vocabulary: Vocabulary, subject: Subject
 ) -> Finding | None:
     if not ids:
         return None
@@ -56,7 +56,7 @@ def _broken(
         ids=ids,
         message=f"The data holds broken tokens, first at {survey.place('token', ids[0])}: "
         f"{names(ids, vocabulary)}.",
-        advice=f"Give them rows first with {fix_call(run)}, or "
+        advice=f"Give them rows first with {fix_call(subject)}, or "
         f"train their rows ({how_to_train(ids)}) and accept them with --allow.",
     )
 

@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 
 from glitchprober.engine.model.forward import require_finite
 from glitchprober.engine.model.hook_points import HookPoints
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.probes.batching import choose_batching
-from glitchprober.engine.probes.decoding import FirstStep
+from glitchprober.engine.probes.replies import FirstStep
 from glitchprober.engine.records.probe import Probe, judge
 
 # "MLP gate" is the gate after its activation. An MLP without a gate has only those activations.

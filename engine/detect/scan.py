@@ -7,12 +7,13 @@ import numpy as np
 from glitchprober.engine.detect.classifier import Classifier
 from glitchprober.engine.detect.pace import Pace
 from glitchprober.engine.detect.screening import Screening
-from glitchprober.engine.detect.strategies import STRATEGIES, Search, block_size, chosen_ids
+from glitchprober.engine.detect.strategies import STRATEGIES, Search, chosen_ids
+from glitchprober.engine.diagnose.backend import Backend
 from glitchprober.engine.diagnose.examiner import Examiner, confirm
 from glitchprober.engine.errors import JobError
 from glitchprober.engine.jobs.progress import Exchange, Reporter
 from glitchprober.engine.model.hardware import used_memory
-from glitchprober.engine.probes.decoding import Decoder, FirstStep, Outcome, Screen
+from glitchprober.engine.probes.replies import FirstStep, Outcome, Screen, Tester
 from glitchprober.engine.records.diagnosis import Diagnosis
 from glitchprober.engine.records.vocabulary import Flags, Ids, Verdict
 from glitchprober.engine.runs.folder import Arrays, Run, chunk, pack
@@ -44,19 +45,19 @@ class Scan:
     def __init__(
         self,
         run: Run,
-        decoder: Decoder,
-        confirmation: list[Decoder],
+        backend: Backend,
+        decoder: Tester,
+        confirmation: list[Tester],
         examiner: Examiner | None,
         screening: Screening | None,
         reporter: Reporter,
     ) -> None:
         self._run, self._reporter = run, reporter
         self._decoder, self._confirmation, self._screening = decoder, confirmation, screening
-        self._examiner = examiner
-        self._device = decoder.model.device
+        self._examiner, self._backend = examiner, backend
         self._strategy = STRATEGIES[run.manifest.settings.strategy]
         self._results = Results(run)
-        self._classifier = screening and Classifier(self._results, screening, self._device)
+        self._classifier = screening and Classifier(self._results, screening, screening.device)
         self._pace = Pace(self._results, reporter)
 
     def steps(self, workers: Workers) -> Steps[None]:
@@ -124,8 +125,9 @@ class Scan:
     def _hunt(self, search: Search) -> Steps[None]:
         """A resumed hunt takes the same turns, and finds their tokens tested."""
         results, manifest = self._results, self._run.manifest
-        model, settings = self._decoder.model, manifest.settings
-        size = settings.block_size or block_size(manifest.probe, model)
+        model, settings = self._backend.loaded, manifest.settings
+        assert model is not None
+        size = settings.block_size or (yield from self._backend.block_size(manifest.probe))
         free = [index for index in range(len(manifest.blocks)) if index not in results.labelled]
 
         def failed(ids: Ids) -> Steps[Flags]:
@@ -173,13 +175,16 @@ class Scan:
             else:
                 first_pass()
             seen += len(ids) * is_new
-            self._pace.advance(block, seen, used_memory(self._device))
+            self._pace.advance(block, seen, self._memory())
             return list(wanted)
 
         if screening:
             screening.begin()
-        self._pace.advance(block, 0, used_memory(self._device))
+        self._pace.advance(block, 0, self._memory())
         return screen
+
+    def _memory(self) -> int:
+        return used_memory(self._backend.loaded.device) if self._backend.loaded else 0
 
     def _grade(self, outcomes: dict[int, Outcome]) -> Steps[Arrays]:
         """A failure is a glitch if the token is broken. Without an examiner, as in a run of

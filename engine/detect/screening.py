@@ -8,7 +8,7 @@ from torch import Tensor
 from glitchprober.engine.detect.features import FeatureReader, first_step_logprobs
 from glitchprober.engine.detect.pca import Pca
 from glitchprober.engine.model.forward import require_finite
-from glitchprober.engine.probes.decoding import FirstStep
+from glitchprober.engine.probes.replies import FirstStep
 from glitchprober.engine.runs.folder import Arrays, Run, chunk
 
 
@@ -19,7 +19,7 @@ class Screening:
     """
 
     def __init__(self, run: Run, reader: FeatureReader, device: torch.device) -> None:
-        self._run, self._reader, self._device = run, reader, device
+        self._run, self._reader, self.device = run, reader, device
         self._batches: list[dict[str, Tensor]] = []
         stored = {view: run.read(f"pca-{view}") for view in reader.views}
         self.pcas = {view: Pca.from_arrays(a, device) for view, a in stored.items() if a}
@@ -38,10 +38,10 @@ class Screening:
 
     def take(self, ids: list[int], first_pass: Callable[[], FirstStep]) -> dict[str, Tensor]:
         """Makes a batch's first pass, and keeps its features until `save`."""
-        batch = {"ids": torch.tensor(ids, device=self._device)}
+        batch = {"ids": torch.tensor(ids, device=self.device)}
 
         def sink(view: str, name: str, values: Tensor) -> None:
-            values = values.to(self._device)
+            values = values.to(self.device)
             if self.pcas:
                 batch[view] = self.pcas[view].add(batch.get(view), name, values)
             else:
@@ -97,7 +97,7 @@ class Screening:
         self._run.write(chunk(kind, block), **{k: v.cpu().numpy() for k, v in features.items()})
 
     def _read_raw(self, block: int) -> dict[str, Tensor]:
-        return as_tensors(self._run.require(chunk("raw", block)), self._device)
+        return as_tensors(self._run.require(chunk("raw", block)), self.device)
 
 
 def as_tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:

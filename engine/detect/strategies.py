@@ -9,9 +9,6 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 
 from glitchprober.engine.detect.baselines import hunter
-from glitchprober.engine.model.hardware import block_flops
-from glitchprober.engine.model.loading import LanguageModel
-from glitchprober.engine.records.probe import Probe
 from glitchprober.engine.records.vocabulary import Flags, Ids, Vocabulary
 from glitchprober.engine.runs.manifest import Block, BlockStage
 from glitchprober.engine.settings import Settings, StrategyName, expand_ranges
@@ -31,6 +28,10 @@ class Strategy:
     candidates: Callable[[Vocabulary, Ids, int], Ids] = lambda vocabulary, ids, seed: ids
     most_sampled: int | None = None  # at the default sample rate
     search: Search | None = None  # chooses each round's tokens by the verdicts so far
+
+    @property
+    def needs_weights(self) -> bool:
+        return bool(self.flagged_only or self.search or self.candidates is least_trained)
 
 
 def random_half(vocabulary: Vocabulary, ids: Ids, seed: int) -> Ids:
@@ -60,14 +61,6 @@ STRATEGIES: dict[StrategyName, Strategy] = {
 SUSPECTS = 64
 MAGIKARP_SHARE = 0.02
 PCA_ROWS = 512
-MAX_BLOCK = 32768
-
-
-def block_size(probe: Probe, model: LanguageModel) -> int:
-    # A probe that can fail only at the end of its reply also generates, and confirms, much more.
-    later_positions = 1.5 if probe.match in ("starts", "length") else probe.max_new_tokens
-    flops = 2 * model.module.num_parameters() * (probe.positions + later_positions)
-    return int(np.clip(block_flops(model.device, model.module.dtype) // flops, 8, MAX_BLOCK))
 
 
 def chosen_ids(settings: Settings, vocabulary: Vocabulary) -> Ids:
@@ -93,7 +86,7 @@ def plan_blocks(
         return [Block(stage="hunt", ids=[])] * (len(ids) // size + hunter.ROUNDS + 2)
     ids = strategy.candidates(vocabulary, ids, settings.seed)
     blocks = []
-    if strategy.suspects_first:
+    if strategy.suspects_first and not settings.server:
         blocks += cut("suspects", _worst_first(vocabulary, ids)[:SUSPECTS])
     sample, rest, for_pca = draw_sample(ids, settings, classify)
     blocks += cut("sample", sample[:for_pca], fits_pca=True) + cut("sample", sample[for_pca:])

@@ -6,18 +6,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from glitchprober.engine.diagnose import intrusion, stopping, tokenizer_fit
+from glitchprober.engine.diagnose.backend import Backend
 from glitchprober.engine.diagnose.control_tokens import examine_control_tokens
 from glitchprober.engine.diagnose.examiner import Examiner
 from glitchprober.engine.diagnose.running_text import COMES_BACK
 from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, WRITES_ABOVE
-from glitchprober.engine.diagnose.tying import tying_findings
 from glitchprober.engine.errors import InputError, JobError
 from glitchprober.engine.jobs.progress import Reporter
-from glitchprober.engine.model.loading import LanguageModel
-from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.model.language_model import LanguageModel
+from glitchprober.engine.probes.replies import Tester
 from glitchprober.engine.records import findings
 from glitchprober.engine.records.diagnosis import Cause, Checkup, Diagnosis, Finding
-from glitchprober.engine.records.vocabulary import Vocabulary
 from glitchprober.engine.steps import Steps
 
 CONTROL_WORDS = 10
@@ -44,24 +43,22 @@ class Examination:
     """`check_model`, then `check_tokens`. Between them, probes are chosen with `hijackers`
     suppressed. The reporter has the findings so far, in case the scan stops there."""
 
-    def __init__(
-        self, name: str | None, model: LanguageModel, vocabulary: Vocabulary, reporter: Reporter
-    ) -> None:
-        self._name, self._model, self._vocabulary = name, model, vocabulary
-        self._reporter = reporter
+    def __init__(self, subject: findings.Subject, backend: Backend, reporter: Reporter) -> None:
+        self._subject, self._backend, self._reporter = subject, backend, reporter
+        self._model, self._vocabulary = backend.model, backend.vocabulary
         self.checkup = Checkup()
         self.hijackers: list[int] = []
         self._has_examiner = False
 
     def check_model(self, scan_anyway: bool) -> Steps[None]:
-        model = self._model
-        self._add_causes(model.non_finite_ids, "non-finite")
+        backend, model = self._backend, self._model
+        self._add_causes(backend.loaded.non_finite_ids if backend.loaded else [], "non-finite")
         if garbled := tokenizer_fit.round_trip_findings(model):
             self._update(findings=garbled)
             if not scan_anyway:
                 raise InputError("No token can be judged through this tokenizer.")
             return
-        taken = yield from intrusion.probability_taken(model)
+        taken = yield from backend.probability_taken()
         if taken is not None:
             order = np.argsort(-taken, kind="stable")
             self.hijackers = order[taken[order] > intrusion.HIJACKS_ABOVE].tolist()
@@ -69,26 +66,19 @@ class Examination:
             reasons, frequent = self._vocabulary.reasons, self.checkup.frequent_ids
             padding = [token for token in frequent if reasons.get(token) == "padding"]
             self._add_causes([*self.hijackers, *padding], "intrusive")
-        answers = yield from stopping.ask_questions(model, self.hijackers)
-        stops = stopping.stop_findings(model, answers)
+        answers = yield from stopping.ask_questions(backend, self.hijackers)
+        stops = stopping.stop_findings(backend, answers)
         explained = [answer.end_id for answer in answers if answer.end_id is not None]
-        self._update(
-            answers=answers,
-            findings=[
-                *stops,
-                *tokenizer_fit.marker_findings(model, explained),
-                *tying_findings(model),
-            ],
-        )
+        self._update(answers=answers, findings=[*stops, *backend.config_findings(explained)])
 
     @property
     def can_judge(self) -> bool:
         """Whether a failure would be the fault of the weights."""
         return not tokenizer_fit.round_trip_findings(self._model)
 
-    def check_tokens(self, confirmation: list[Decoder], words: list[int]) -> Steps[Examiner]:
+    def check_tokens(self, confirmation: list[Tester], words: list[int]) -> Steps[Examiner]:
         """`words` are common ones."""
-        examiner = Examiner(self._vocabulary, confirmation, words, self.checkup)
+        examiner = Examiner(self._backend, confirmation, words, self.checkup)
         self._has_examiner = True
         yield from self._check_tests(examiner, words[:CONTROL_WORDS])
         examiner.checkup = self.checkup
@@ -106,6 +96,11 @@ class Examination:
     def notes(self) -> list[str]:
         """What was not tested, or not as the model is."""
         checkup, notes = self.checkup, []
+        if not self._backend.loaded:
+            notes.append(
+                "A server shows no weights, so there is no SVM, control tokens are not judged, "
+                "and causes rest on replies alone."
+            )
         if self.hijackers:
             notes.append("Tokens that take over every reply are suppressed in the probes.")
         if not checkup.frequent_ids:
@@ -117,7 +112,8 @@ class Examination:
         if not checkup.running_text_fits:
             notes.append("The model cannot copy in running text, so only probes confirm failures.")
         if not checkup.spelling_test_fits:
-            notes.append("The model does not know spellings, so causes rest on the weights.")
+            basis = "rest on the weights" if self._backend.loaded else "are not told apart"
+            notes.append(f"The model does not know spellings, so causes {basis}.")
         return notes
 
     def _check_tests(self, examiner: Examiner, words: list[int]) -> Steps[None]:
@@ -143,6 +139,6 @@ class Examination:
         self.checkup = self.checkup.model_copy(update=changes)
         causes = {t: found.cause for t, found in self.checkup.diagnoses.items() if found.cause}
         found: list[Finding] = findings.collect(
-            self.checkup.findings, causes, self._vocabulary, self._name
+            self.checkup.findings, causes, self._vocabulary, self._subject
         )
         self._reporter.update(findings=tuple(found))

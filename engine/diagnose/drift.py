@@ -16,7 +16,7 @@ from torch import Tensor
 
 from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.model.embeddings import Embeddings
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.probes.passes import Passes, Prompt
 from glitchprober.engine.probes.prompts import compile_probe, encode_tail
 from glitchprober.engine.records.drift import Drift, DriftedRow, Side

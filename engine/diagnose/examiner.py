@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from itertools import chain
 
-from glitchprober.engine.diagnose.row_hints import RowHints
+from glitchprober.engine.diagnose.backend import Backend
 from glitchprober.engine.diagnose.running_text import Return, RunningText, enough
 from glitchprober.engine.diagnose.spelling import Speller
-from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, WRITES_ABOVE, SpellingTest
+from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, WRITES_ABOVE
 from glitchprober.engine.model.tokens import encode
-from glitchprober.engine.probes.decoding import Decoder, Outcome
-from glitchprober.engine.probes.passes import Passes
+from glitchprober.engine.probes.replies import Outcome, Tester
 from glitchprober.engine.records.diagnosis import Cause, Checkup, Diagnosis
-from glitchprober.engine.records.vocabulary import Vocabulary
 from glitchprober.engine.steps import Steps
 
 # For a row that looks like noise: its slope, reading and writing together. Noise has 0 ± 2.5.
@@ -22,7 +20,7 @@ Evidence = dict[int, list[Outcome]]  # for each token, its outcome in each probe
 
 
 def confirm(
-    confirmation: list[Decoder],
+    confirmation: list[Tester],
     evidence: Evidence,
     tokens: list[int],
     clears: Callable[[int, Outcome], bool],
@@ -39,20 +37,19 @@ def confirm(
 class Examiner:
     def __init__(
         self,
-        vocabulary: Vocabulary,
-        confirmation: list[Decoder],
+        backend: Backend,
+        confirmation: list[Tester],
         common_words: list[int],
         checkup: Checkup,
     ) -> None:
-        model, probe = confirmation[0].model, confirmation[0].probe
+        model, vocabulary, probe = backend.model, backend.vocabulary, confirmation[0].probe
         self.vocabulary, self.checkup, self._confirmation = vocabulary, checkup, confirmation
-        self.hints = RowHints(model, vocabulary)
-        passes = Passes(model, probe.suppressed_ids, confirmation[0].batching.open_rows)
+        self.hints = backend.hints()
         unfit = vocabulary.output_looks_untrained
         speller = Speller(vocabulary, unfit, lambda text: encode(model.tokenizer, [text])[0])
         fillers = common_words[-FILLERS:]
-        self.running_text = RunningText(model, vocabulary, passes)
-        self.spelling_test = SpellingTest(vocabulary, speller, probe, passes, fillers)
+        self.running_text = RunningText(model, vocabulary, backend.scorer(probe))
+        self.spelling_test = backend.spelling_test(speller, probe, fillers)
 
     def examine(self, evidence: Evidence) -> Steps[dict[int, Diagnosis]]:
         """Diagnoses the tokens that give reason to, and adds to their evidence."""

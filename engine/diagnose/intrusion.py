@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from glitchprober.engine.model.forward import require_finite
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel, Tokenized
 from glitchprober.engine.model.rows import Head
 from glitchprober.engine.probes.prompts import encode_head, encode_tail
 from glitchprober.engine.records.vocabulary import Floats
@@ -21,9 +21,7 @@ FOLLOWS_TEXT_ABOVE = 0.8  # of the passages' tokens that trail the right one; ch
 def probability_taken(model: LanguageModel) -> Steps[Floats | None]:
     """[vocabulary]: the mean probability, where each token competes only with those that the
     passages hold. So one intruder hides no other. None if the model cannot follow the text."""
-    encoded = (encode_tail(model.tokenizer, text) for text in load_texts().passages)
-    passages = [[t for t in ids if t < model.rows][:PASSAGE_TOKENS] for ids in encoded]
-    head_ids = encode_head(model, "\n")
+    passages, head_ids = encoded_passages(model), encode_head(model, "\n")
     model.forward.check(head_ids, len(head_ids) + PASSAGE_TOKENS)
     head = model.forward.head(head_ids)
     rivals = sorted({token for ids in passages for token in ids})
@@ -33,6 +31,11 @@ def probability_taken(model: LanguageModel) -> Steps[Floats | None]:
         if len(fair) in (0, len(rivals)):
             return taken if trailing > FOLLOWS_TEXT_ABOVE else None
         rivals = fair  # a word of the passages has taken over, and would hide the others
+
+
+def encoded_passages(model: Tokenized) -> list[list[int]]:
+    encoded = (encode_tail(model.tokenizer, text) for text in load_texts().passages)
+    return [[token for token in ids if token < model.rows][:PASSAGE_TOKENS] for ids in encoded]
 
 
 def _read_all(

@@ -6,11 +6,34 @@ import numpy as np
 import torch
 
 from glitchprober.engine.diagnose.noise import NoiseTest
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.records.vocabulary import Vocabulary
 
 
-class RowHints:
+class NoHints:
+    """Where the rows cannot be seen."""
+
+    def is_one_row(self, token: int) -> bool:
+        return False
+
+    def noisy_outputs(self, tokens: list[int]) -> dict[int, float]:
+        return {}
+
+    def noisy_on_both_sides(self, tokens: list[int]) -> set[int]:
+        return set()
+
+    def odd_outputs(self, tokens: list[int]) -> set[int]:
+        """Any might be."""
+        return set(tokens)
+
+    def twins(self, token: int) -> list[int]:
+        return [token]
+
+    def was_copied(self, token: int) -> bool:
+        return False
+
+
+class RowHints(NoHints):
     def __init__(self, model: LanguageModel, vocabulary: Vocabulary) -> None:
         self._model, self._vocabulary = model, vocabulary
 

@@ -8,10 +8,8 @@ import math
 import re
 from typing import NamedTuple
 
-from torch import Tensor
-
-from glitchprober.engine.model.loading import LanguageModel
-from glitchprober.engine.probes.passes import Passes, Prompt, logprobs_of
+from glitchprober.engine.model.language_model import Tokenized
+from glitchprober.engine.probes.passes import Prompt, Scorer
 from glitchprober.engine.probes.prompts import encode_head, encode_tail
 from glitchprober.engine.records.vocabulary import Vocabulary
 from glitchprober.engine.steps import Steps
@@ -37,11 +35,10 @@ def enough(vocabulary: Vocabulary, token: int) -> float:
 
 
 class RunningText:
-    def __init__(self, model: LanguageModel, vocabulary: Vocabulary, passes: Passes) -> None:
-        self._model, self._vocabulary, self._passes = model, vocabulary, passes
+    def __init__(self, model: Tokenized, vocabulary: Vocabulary, scorer: Scorer) -> None:
+        self._model, self._vocabulary, self._scorer = model, vocabulary, scorer
         self._carriers = load_carriers()
         self._looks_sound = ~(vocabulary.looks_untrained | vocabulary.output_looks_untrained)
-        self._priors: dict[Carrier, Tensor] = {}
 
     def test(self, tokens: list[int], most_carriers: int | None = None) -> Steps[dict[int, Return]]:
         """Each token's carriers are tried in turn until it comes back."""
@@ -61,15 +58,15 @@ class RunningText:
         between = encode_tail(self._model.tokenizer, carrier.between)
         if max(head_ids + between) >= self._model.rows:
             return {}
-        if carrier not in self._priors:  # where no token has been shown
-            [logits] = yield from self._passes.logits(head_ids, [between])
-            self._priors[carrier] = logits.softmax(0)
         prompts = [Prompt([token, *between] * carrier.times, [token]) for token in tokens]
-        logprobs = yield from self._passes.measure(head_ids, prompts, logprobs_of)
-        priors, found = self._priors[carrier][tokens].tolist(), {}
-        for token, probability, prior in zip(tokens, map(math.exp, logprobs), priors, strict=True):
-            has_risen = probability >= max(LEAST_RISEN, LEAST_RISE * prior)
-            has_risen &= bool(self._looks_sound[token])
-            is_likely = probability >= enough(self._vocabulary, token)
-            found[token] = Return(probability, is_likely or has_risen)
+        logprobs = yield from self._scorer.logprobs(head_ids, prompts)
+        found = {}
+        for token, probability in zip(tokens, map(math.exp, logprobs), strict=True):
+            found[token] = Return(probability, probability >= enough(self._vocabulary, token))
+        low = [token for token in tokens if not found[token].has_come_back]
+        low = [t for t in low if self._looks_sound[t] and found[t].probability >= LEAST_RISEN]
+        priors = yield from self._scorer.logprobs_after(head_ids, between, low)  # with none shown
+        for token, prior in zip(low, map(math.exp, priors), strict=True):
+            probability = found[token].probability
+            found[token] = Return(probability, probability >= LEAST_RISE * prior)
         return found

@@ -6,6 +6,8 @@ toward its id, whatever the input row. A lean is a logit's height above the voca
 standard deviations, so that it means the same in every model.
 """
 
+from typing import Protocol
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,7 +25,13 @@ SAMPLED_LOGITS = 1024
 QUARTILES_APART = 1.35  # standard deviations
 
 
-class SpellingTest:
+class SpellingTest(Protocol):
+    def reading(self, tokens: list[int]) -> Steps[dict[int, float]]: ...
+
+    def writing(self, tokens: list[int]) -> Steps[dict[int, float]]: ...
+
+
+class LeanTest:
     def __init__(
         self,
         vocabulary: Vocabulary,

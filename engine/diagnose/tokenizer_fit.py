@@ -1,14 +1,14 @@
 """Whether a tokenizer works, and fits the model that it comes with."""
 
 from glitchprober.engine.escapes import quoted
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel, Tokenized
 from glitchprober.engine.model.markers import id_list
 from glitchprober.engine.model.tokens import decode, encode, label
 from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.profiles.diagnosis import load_texts
 
 
-def round_trip_findings(model: LanguageModel) -> list[Finding]:
+def round_trip_findings(model: Tokenized) -> list[Finding]:
     text = load_texts().round_trip
     [back] = decode(model.tokenizer, encode(model.tokenizer, [text]))
     if back.strip() == text:

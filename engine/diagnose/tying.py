@@ -2,7 +2,7 @@
 
 import torch
 
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.records.diagnosis import Finding
 
 

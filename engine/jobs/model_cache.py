@@ -14,7 +14,7 @@ from glitchprober.engine.settings import Settings
 from glitchprober.engine.steps import Steps
 
 if TYPE_CHECKING:
-    from glitchprober.engine.model.loading import LanguageModel
+    from glitchprober.engine.model.language_model import LanguageModel
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class ModelCache:
         """The very model that the run was made with, in the run's dtype."""
         manifest = run.manifest
         source = Source(manifest.model, manifest.revision)
+        require_weights(run)
         if not self.cached or self.cached.source != source:
             yield from require_unchanged(run)
         settings = settings.model_copy(update={"dtype": manifest.dtype})
@@ -81,16 +82,24 @@ class ModelCache:
             torch.cuda.empty_cache()
 
 
+def require_weights(run: Run) -> None:
+    if run.manifest.settings.server:
+        raise InputError(
+            f"Run {run.name} is of a server, and this needs the weights themselves. Scan them "
+            f"(glitchprober scan {run.manifest.model}), or export a ban list for the server."
+        )
+
+
 def require_unchanged(run: Run) -> Steps[None]:
-    """A Hugging Face revision cannot change. A folder can."""
+    """A Hugging Face revision cannot change. A folder, a file or an Ollama name can."""
     source = Source(run.manifest.model, run.manifest.revision)
     if source.is_in_memory:
         raise InputError(
             f"Run {run.name} is of a model that was in memory. Give that model, unchanged, to the "
             "Python API, or save it and scan its folder."
         )
-    if source.is_folder:
-        if not Path(source.name).is_dir():
+    if source.is_local or source.is_in_ollama:
+        if source.is_local and not Path(source.name).exists():
             raise InputError(f"Run {run.name} needs its model at {source.name}. Put it back there.")
         if (yield from resolve(source.name)) != source:
             raise InputError(

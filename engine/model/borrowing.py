@@ -16,14 +16,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.adapter import merge_embedding_layers
+from glitchprober.engine.model.checkpoint_files import require_causal
 from glitchprober.engine.model.forward import Forward
 from glitchprober.engine.model.kernels.onednn import forget_rounded_copies
-from glitchprober.engine.model.loading import (
-    LanguageModel,
-    non_finite_rows,
-    replace_non_finite_rows,
-    require_causal,
-)
+from glitchprober.engine.model.language_model import LanguageModel
+from glitchprober.engine.model.loading import non_finite_rows, replace_non_finite_rows
 from glitchprober.engine.model.source import InMemory, Source
 from glitchprober.engine.settings import IN_MEMORY, DtypeName
 from glitchprober.engine.steps import Steps

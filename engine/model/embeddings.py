@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 
 COMPARED_ROWS = 1024
 RELATED_ABOVE = 0.5  # a cosine: near 1 after fine-tuning, and near 0 for a model trained apart

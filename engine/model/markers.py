@@ -19,6 +19,11 @@ class Markers:
     roles: dict[int, list[Role]]
     control_ids: set[int]
 
+    @property
+    def end_ids(self) -> set[int]:
+        """Any that may end a turn, whether or not `generate` stops on it."""
+        return {token for token, roles in self.roles.items() if "stop" in roles}
+
 
 def read_markers(tokenizer: PreTrainedTokenizerBase, generation: GenerationConfig) -> Markers:
     template_ids = _template_ids(tokenizer)

@@ -1,9 +1,7 @@
-"""Which model a name or folder means, pinned so that a changed model is never mistaken for it."""
+"""Which model a name, folder or file means, pinned so that a changed one is told apart."""
 
-import fnmatch
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,28 +9,17 @@ from typing import Any
 import orjson
 import xxhash
 
-from glitchprober.engine.errors import InputError, first_line
-from glitchprober.engine.settings import IN_MEMORY
+from glitchprober.engine.errors import InputError
+from glitchprober.engine.model import hub
+from glitchprober.engine.model.file_names import WEIGHT_FILES, model_files
+from glitchprober.engine.model.gguf import names as gguf
+from glitchprober.engine.settings import GGUF, IN_MEMORY, OLLAMA, SERVED
 from glitchprober.engine.steps import Steps, finish, in_background, result_of
 from glitchprober.profiles.reading import typed_path
 
-# Files that decide how a model behaves. Notes or exports saved beside them change nothing.
-WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")  # in order of preference
-SUPPORT_FILES = (
-    "config.json",
-    "adapter_config.json",
-    "adapter_model.*",
-    "generation_config.json",
-    "tokenizer*",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.*",
-    "tekken.json",
-    "*.model",
-    "*.tiktoken",
-)
+CONFIGS = ("config.json", "adapter_config.json")
+# owner/repository/file.gguf, or owner/repository:Q4_K_M as llama.cpp and Ollama write it
+HUB_GGUF = re.compile(r"(?:hf\.co/)?(\w[\w.-]*/[\w.-]+)(?:/(.+\.gguf)|:([\w.-]+))", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,8 +32,8 @@ class InMemory:
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # a Hugging Face name, an absolute path, or IN_MEMORY and a label
-    revision: str  # the commit, or a fingerprint of the folder's files; see `base`
+    name: str  # a Hugging Face name, an absolute path, or IN_MEMORY or OLLAMA and a name
+    revision: str  # the commit, or a fingerprint of the files, after any GGUF or SERVED
 
     @property
     def base(self) -> "Source":
@@ -56,81 +43,161 @@ class Source:
         return Source(base[1], base[0]) if base else self
 
     @property
-    def is_folder(self) -> bool:
+    def is_local(self) -> bool:
         return Path(self.name).is_absolute()
 
     @property
     def is_in_memory(self) -> bool:
         return self.name.startswith(IN_MEMORY)
 
+    @property
+    def is_gguf(self) -> bool:
+        return self.revision.startswith(GGUF)
 
-def model_files(
-    names: list[str], with_code: bool, path_of: Callable[[str], str | Path]
-) -> list[str]:
-    """Those of `names` that transformers loads: one set of weights, and what goes with it."""
-    names = sorted(name for name in names if "/" not in name)
-    weights = next(filter(None, (fnmatch.filter(names, kind) for kind in WEIGHT_FILES)), [])
-    for index in fnmatch.filter(weights, "*.index.json"):  # whose shards may have any names
-        # If it is damaged, loading says so.
-        with suppress(ValueError, KeyError, TypeError, AttributeError):
-            shards = orjson.loads(Path(path_of(index)).read_bytes())["weight_map"].values()
-            weights = sorted({*weights, *set(names).intersection(shards)})
-    support = (*SUPPORT_FILES, "*.py") if with_code else SUPPORT_FILES
-    return [n for n in names if any(fnmatch.fnmatch(n, kind) for kind in support)] + weights
+    @property
+    def is_in_ollama(self) -> bool:
+        return self.name.startswith(OLLAMA)
+
+    @property
+    def is_on_hub(self) -> bool:
+        is_elsewhere = self.is_local or self.is_in_memory or self.is_in_ollama
+        return not is_elsewhere and not self.revision.startswith(SERVED)
+
+    @property
+    def on_hub(self) -> tuple[str, str, str]:
+        """The repository, the commit, and the name of any GGUF file."""
+        if not self.is_gguf:
+            return self.name, self.revision, ""
+        owner, repository, file = self.name.split("/", 2)
+        return f"{owner}/{repository}", self.revision.removeprefix(GGUF), file
+
+    @property
+    def gguf_path(self) -> Path:
+        if self.is_local:
+            return Path(self.name)
+        if self.is_in_ollama:
+            return gguf.ollama_blob(self.name.removeprefix(OLLAMA))
+        repository, commit, file = self.on_hub
+        return hub.cache_folder(repository) / "snapshots" / commit / file
 
 
 def resolve(model: str) -> Steps[Source]:
     """The model as it is now."""
     model = model.strip()
     if not model:
-        raise InputError("Name a model: a Hugging Face name or a folder.")
-    folder = typed_path(model)
-    if folder.is_dir():
-        revision = yield from _fingerprint(folder)
-        if not (folder / "config.json").is_file():
-            base = yield from resolve(_base_name(folder))
-            revision += f" {base.revision} {base.name}"
-        return Source(str(folder.resolve()), revision)
-    if folder.exists():
-        raise InputError(f"{model} is a file. Give the folder that holds the model's config.json.")
+        raise InputError("Name a model: a Hugging Face name, a folder or a GGUF file.")
+    path = typed_path(model)
+    if path.exists():
+        path = local_model(path)
+        return (yield from _resolve_folder(path) if path.is_dir() else _resolve_file(path))
+    if source := in_ollama(model):
+        return source
+    match = HUB_GGUF.fullmatch(model)
+    if match and not Path(model.partition("/")[0]).is_dir():
+        return (yield from _resolve_hub_gguf(match[1], match[2] or match[3]))
+    if gguf.has_gguf_ending(model):
+        raise InputError(f"There is no file {model}.")
+    if ":" in model:
+        gguf.ollama_blob(model.removeprefix(OLLAMA))  # which says how to get it
     from huggingface_hub import errors, hf_hub_download  # slow, and a folder has no use for it
 
     # This also falls back to the cached revision when there is no network.
     request = in_background(lambda: hf_hub_download(model, "config.json"))
     try:
         return Source(model, Path((yield from result_of(request))).parent.name)
+    except errors.RemoteEntryNotFoundError:
+        return (yield from _resolve_hub_gguf(model, ""))
     except (OSError, ValueError, errors.EntryNotFoundError) as error:
-        raise hub_refusal(model, error) from error
+        raise hub.hub_refusal(model, error) from error
+
+
+def local_model(path: Path) -> Path:
+    """A model's folder, or the first part of its GGUF file, as an absolute path."""
+    if path.is_dir() and not any((path / name).is_file() for name in CONFIGS):
+        names = [file.name for file in path.iterdir()] if os.access(path, os.R_OK) else []
+        path /= gguf.choose_file(str(path), names, "")
+    if path.is_dir():
+        return path.resolve()
+    # The file itself may be a link to a nameless blob, beside which its other parts are not.
+    return path.absolute().parent.resolve() / gguf.parts_of(path.name)[0]
+
+
+def in_ollama(model: str) -> Source | None:
+    """A model of the same name in the Hugging Face cache comes first."""
+    name = gguf.find_ollama_name(model.removeprefix(OLLAMA))
+    if name is None or hub.cache_folder(model).is_dir():
+        return None
+    return Source(OLLAMA + name, GGUF + gguf.ollama_blob(name).name)
+
+
+def _resolve_folder(folder: Path) -> Steps[Source]:
+    try:
+        names = [path.name for path in folder.iterdir() if path.is_file()]
+        names = model_files(names, False, folder.joinpath)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    revision = yield from _fingerprint({name: folder / name for name in names})
+    if not (folder / "config.json").is_file():
+        base = yield from resolve(_base_name(folder))
+        revision += f" {base.revision} {base.name}"
+    return Source(str(folder), revision)
+
+
+def _resolve_file(path: Path) -> Steps[Source]:
+    parts = [path.with_name(name) for name in gguf.parts_of(path.name)]
+    for part in parts:
+        gguf.require_gguf(part)
+    digest = yield from _fingerprint({str(number): part for number, part in enumerate(parts)})
+    return Source(str(path), GGUF + digest)
+
+
+def _resolve_hub_gguf(repository: str, wanted: str) -> Steps[Source]:
+    file, commit = yield from result_of(in_background(lambda: hub.find_gguf(repository, wanted)))
+    return Source(f"{repository}/{file}", GGUF + commit)
 
 
 def present_revision(name: str) -> str | None:
     """That of the files on this machine, if there are any."""
     path = Path(name)
     if path.is_absolute():
-        has_files = path.is_dir() and any(path.iterdir())
+        has_files = path.is_file() or (path.is_dir() and any(path.iterdir()))
         return finish(resolve(name)).revision if has_files else None
-    reference = _cache_folder(name) / "refs" / "main"
+    if name.startswith(OLLAMA):
+        source = in_ollama(name)
+        return source.revision if source else None
+    if match := HUB_GGUF.fullmatch(name):
+        commit = hub.cached_gguf_files(match[1]).get(match[2])
+        return GGUF + commit if commit else None
+    reference = hub.cache_folder(name) / "refs" / "main"
     return reference.read_text().strip() if reference.is_file() else None
+
+
+def has_same_files(one: Source, other: Source) -> bool:
+    """A commit on the hub may have changed only the model card."""
+    if one == other or not (one.is_on_hub and other.is_on_hub):
+        return one == other
+    digest = hub.files_digest(*one.on_hub)
+    return digest is not None and digest == hub.files_digest(*other.on_hub)
 
 
 def is_at_hand(source: Source) -> bool:
     """Whether it can be loaded without a download."""
     if source.base is not source and not is_at_hand(source.base):
         return False
-    if source.is_folder:
-        return Path(source.name).is_dir()
-    snapshot = _cache_folder(source.name) / "snapshots" / source.revision
+    if source.is_in_ollama:
+        return in_ollama(source.name) == source
+    if source.is_local:
+        return Path(source.name).exists()
+    if source.is_gguf:
+        return source.gguf_path.is_file()
+    snapshot = hub.cache_folder(source.name) / "snapshots" / source.revision
     return any(any(snapshot.glob(kind)) for kind in WEIGHT_FILES)
 
 
-def _cache_folder(name: str) -> Path:
-    return _hub_cache() / "--".join(["models", *name.split("/")])
-
-
-def _hub_cache() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE)
+def models_at_hand() -> list[str]:
+    """In the Hugging Face cache, in Ollama's, and as GGUF files in the current folder."""
+    files = gguf.model_names([path.name for path in Path().glob("*.gguf")])
+    return [*files, *hub.cached_models(), *sorted(gguf.ollama_models())]
 
 
 def _base_name(adapter: Path) -> str:
@@ -144,59 +211,16 @@ def _base_name(adapter: Path) -> str:
     return str(name)
 
 
-def _fingerprint(folder: Path) -> Steps[str]:
+def _fingerprint(files: dict[str, Path]) -> Steps[str]:
     """Reads every byte, since a repair or a fine-tune may change a single row."""
-    if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
-        raise InputError(f"{folder} has no config.json, so it is not a transformers model folder.")
     digest = xxhash.xxh3_128()
     try:
-        names = [path.name for path in folder.iterdir() if path.is_file()]
-        for name in model_files(names, False, folder.joinpath):
+        for name, path in files.items():
             digest.update(os.fsencode(name))
-            with (folder / name).open("rb") as file:
+            with path.open("rb") as file:
                 while piece := file.read(1 << 24):
                     digest.update(piece)
                     yield
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
     return digest.hexdigest()
-
-
-def hub_refusal(model: str, error: BaseException) -> InputError:
-    """Why Hugging Face did not hand over `model`, and the way out."""
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-        error = error.__cause__
-    if isinstance(error, errors.GatedRepoError):
-        return InputError(
-            f"{model} is gated. Accept its terms at https://huggingface.co/{model}, "
-            "then sign in with `hf auth login` or set HF_TOKEN."
-        )
-    if isinstance(error, errors.RemoteEntryNotFoundError):
-        return InputError(f"{model} has no config.json, so it is not a transformers model.")
-    if isinstance(error, errors.HFValidationError):
-        return InputError(f"'{model}' is neither a folder nor a Hugging Face name (owner/model).")
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-        return InputError(
-            f"There is no folder '{model}', and Hugging Face has no such model that you may read. "
-            "Check the spelling; for a private model, sign in with `hf auth login`."
-        )
-    return InputError(
-        f"{model} is not in the local cache, and fetching it failed ({first_line(error)}). "
-        "Check the network, or give a model folder."
-    )
-
-
-def cached_models() -> list[str]:
-    """Names of the causal language models in the Hugging Face cache."""
-    names = set()
-    for config in _hub_cache().glob("models--*/snapshots/*/config.json"):
-        try:
-            classes = str(orjson.loads(config.read_bytes()).get("architectures"))
-        except (OSError, orjson.JSONDecodeError):
-            continue  # another program's broken download
-        has_weights = any(any(config.parent.glob(kind)) for kind in WEIGHT_FILES)
-        if has_weights and ("ForCausalLM" in classes or "LMHeadModel" in classes):
-            names.add(config.parents[2].name.removeprefix("models--").replace("--", "/"))
-    return sorted(names, key=str.casefold)

@@ -1,6 +1,7 @@
 """Reads a model's vocabulary: each token's text, and whether testing it has a meaning."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -9,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from glitchprober.engine.escapes import quoted
 from glitchprober.engine.model.indicator import embedding_indicator, looks_untrained
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel, Tokenized
 from glitchprober.engine.records.vocabulary import Flags, Vocabulary
 
 REPLACEMENT = "\ufffd"
@@ -70,8 +71,24 @@ def read_vocabulary(model: LanguageModel) -> Vocabulary:
 
 
 def _read_vocabulary(model: LanguageModel) -> Vocabulary:
-    tokenizer = model.tokenizer
-    inputs, outputs, rows = model.embeddings, model.output_embeddings, model.rows
+    vocabulary, inputs, outputs = read_texts(model), model.embeddings, model.output_embeddings
+    testable = vocabulary.testable()
+    is_control = np.isin(range(model.rows), list(model.markers.control_ids))
+    tied = was_tied(inputs, outputs)
+    indicator = embedding_indicator(inputs, tied, testable)
+    # An output row is trained as a tied one is.
+    of_outputs = indicator if model.is_tied else embedding_indicator(outputs, True, testable)
+    return replace(
+        vocabulary,
+        indicator=indicator,
+        looks_untrained=looks_untrained(indicator, tied, is_control),
+        output_looks_untrained=looks_untrained(of_outputs, True, is_control),
+    )
+
+
+def read_texts(model: Tokenized) -> Vocabulary:
+    """What the tokenizer alone says."""
+    tokenizer, rows = model.tokenizer, model.rows
     pieces = {index: piece for piece, index in tokenizer.get_vocab().items()}
     known = [index for index in range(rows) if index in pieces]
 
@@ -94,19 +111,13 @@ def _read_vocabulary(model: LanguageModel) -> Vocabulary:
         elif not text.strip():
             reasons[index] = "blank"
 
-    testable = np.array([index not in reasons for index in range(rows)])
-    is_control = np.isin(range(rows), list(control))
-    tied = was_tied(inputs, outputs)
-    indicator = embedding_indicator(inputs, tied, testable)
-    # An output row is trained as a tied one is.
-    of_outputs = indicator if model.is_tied else embedding_indicator(outputs, True, testable)
     return Vocabulary(
         texts=texts,
         reasons=reasons,
         unreachable=_unreachable(tokenizer, texts, pieces, reasons),
-        indicator=indicator,
-        looks_untrained=looks_untrained(indicator, tied, is_control),
-        output_looks_untrained=looks_untrained(of_outputs, True, is_control),
+        indicator=np.full(rows, np.nan, dtype=np.float32),
+        looks_untrained=np.zeros(rows, dtype=bool),
+        output_looks_untrained=np.zeros(rows, dtype=bool),
         roles=model.markers.roles,
         beyond_matrix=sorted(index for index in pieces if index >= rows),
     )

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from glitchprober.engine.errors import InputError
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order
 OUTPUT_NAMES = ("lm_head", "embed_out")  # a checkpoint may use an older name than the layer's

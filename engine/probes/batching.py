@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from glitchprober.engine.errors import JobError
-from glitchprober.engine.model.hardware import is_out_of_memory
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.hardware import block_flops, is_out_of_memory
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.rows import Head
 from glitchprober.engine.records.probe import Probe
 from glitchprober.engine.steps import Steps, T
@@ -14,6 +14,7 @@ from glitchprober.engine.steps import Steps, T
 # outgrow its caches.
 BEST_POSITIONS = {"cpu": 768, "mps": 4096, "cuda": 16384}
 CPU_BUDGET = 1 << 29
+MAX_BLOCK = 32768
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ def rows_per_pass(model: LanguageModel, head: Head, shared: int, positions: int,
     row = head.cache_bytes(positions) + activations + 2 * read * model.rows * 4
     best = BEST_POSITIONS[model.device.type]
     return _power_of_two(min(_budget(model) // 2 // row, best * 3 // 2 // positions))
+
+
+def block_size(probe: Probe, model: LanguageModel) -> int:
+    """Tokens between two checkpoints."""
+    # A probe that can fail only at the end of its reply also generates, and confirms, much more.
+    later_positions = 1.5 if probe.can_fail_early else probe.max_new_tokens
+    flops = 2 * model.module.num_parameters() * (probe.positions + later_positions)
+    return int(min(max(block_flops(model.device, model.module.dtype) // flops, 8), MAX_BLOCK))
 
 
 def _budget(model: LanguageModel) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.progress import Reporter
-from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.probes.replies import Tester
 from glitchprober.engine.records.vocabulary import Vocabulary
 from glitchprober.engine.runs.manifest import Control
 from glitchprober.engine.steps import Steps
@@ -39,7 +39,7 @@ def control_words(vocabulary: Vocabulary) -> list[int]:
 
 class ControlCheck:
     def __init__(
-        self, vocabulary: Vocabulary, decoder: Callable[[ProbeSpec], Decoder], reporter: Reporter
+        self, vocabulary: Vocabulary, decoder: Callable[[ProbeSpec], Tester], reporter: Reporter
     ) -> None:
         self._words = control_words(vocabulary)
         self._decoder = decoder
@@ -48,7 +48,7 @@ class ControlCheck:
         if not self._words:
             raise InputError("This tokenizer has no token that can be tested.")
 
-    def main_probe(self, spec: ProbeSpec, required: bool) -> Steps[Decoder]:
+    def main_probe(self, spec: ProbeSpec, required: bool) -> Steps[Tester]:
         self._reporter.stage("control", 0, len(self._words) * (1 + CONFIRMATIONS))
         decoder = self._decoder(spec)
         control = yield from self._check(decoder, MAIN_PASS_RATE)
@@ -60,8 +60,8 @@ class ControlCheck:
             )
         return decoder
 
-    def confirmation_probes(self, main: ProbeSpec) -> Steps[list[Decoder]]:
-        fit: list[Decoder] = []
+    def confirmation_probes(self, main: ProbeSpec) -> Steps[list[Tester]]:
+        fit: list[Tester] = []
         for spec in map(load_probe, CONFIRMATION_PROBES):
             if len(fit) < CONFIRMATIONS and spec.template != main.template:
                 decoder = yield from self._if_fit(spec, CONFIRMATION_PASS_RATE)
@@ -77,14 +77,14 @@ class ControlCheck:
                 return f"Use --probe {name}: {self.controls[-1]}."
         return "No built-in probe fits this model."
 
-    def _if_fit(self, spec: ProbeSpec, needed: float) -> Steps[Decoder | None]:
+    def _if_fit(self, spec: ProbeSpec, needed: float) -> Steps[Tester | None]:
         try:
             decoder = self._decoder(spec)
         except InputError:
             return None  # the model cannot run this probe at all
         return decoder if (yield from self._check(decoder, needed)).fit else None
 
-    def _check(self, decoder: Decoder, needed: float) -> Steps[Control]:
+    def _check(self, decoder: Tester, needed: float) -> Steps[Control]:
         # The scan's own probe gets all the words, since its rate is reported with its results.
         first = self._words[::FIRST_EVERY] if self.controls else self._words
         outcomes = yield from decoder.test(first)

@@ -2,55 +2,26 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from glitchprober.engine.model.forward import require_finite
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.rows import Head, Rows
-from glitchprober.engine.model.tokens import decode
 from glitchprober.engine.probes.batching import choose_batching, retry_with_less
 from glitchprober.engine.probes.passes import logprobs_of
-from glitchprober.engine.records.probe import Probe, judge
+from glitchprober.engine.probes.replies import (
+    Choice,
+    FirstStep,
+    Judge,
+    Outcome,
+    Reply,
+    Screen,
+    every_row,
+)
+from glitchprober.engine.records.probe import Probe
 from glitchprober.engine.steps import Steps
-
-
-class FirstStep(NamedTuple):
-    logits: Tensor  # [rows, vocabulary]
-    own_logprobs: Tensor  # [rows]: of the token under test
-
-
-# Called with a batch's ids and a function that makes its first pass.
-# It must call that function once. It returns which of the rows to test.
-Screen = Callable[[list[int], Callable[[], FirstStep]], list[bool]]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    passed: bool
-    reply: str  # as far as it was generated
-    lead: float  # the least by which one of its tokens beat the runner-up, in nats
-    probability: float  # of the token's own id, as the reply's first
-    by_own_id: bool  # the reply holds that id, and not just the same text
-
-
-@dataclass
-class _Reply:
-    token: int
-    probability: float
-    ids: list[int] = field(default_factory=list)
-    lead: float = math.inf
-
-
-Choice = tuple[int, float]  # a token, and its lead
-
-
-def every_row(ids: list[int], first_pass: Callable[[], FirstStep]) -> list[bool]:
-    first_pass()
-    return [True] * len(ids)
 
 
 class Decoder:
@@ -65,7 +36,7 @@ class Decoder:
         batch_size: int | None = None,
         note: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._note = note
+        self._note, self._judge = note, Judge(probe, model.tokenizer, texts)
         self.model, self.texts, self.probe, self.head = model, texts, probe, head
         self.spell: Callable[[list[int]], list[int]] = list  # a repair may respell prompts
         self.batching = choose_batching(model, probe, self.head, batch_size)
@@ -89,7 +60,7 @@ class Decoder:
     def _attempt(self, ids: list[int], screen: Screen) -> Steps[dict[int, Outcome]]:
         outcomes: dict[int, Outcome] = {}
         parts: list[Rows] = []
-        waiting: list[list[_Reply]] = []
+        waiting: list[list[Reply]] = []
         size = self.batching.first_pass
         for start in range(0, len(ids), size):
             rows, replies = self._first_step(ids[start : start + size], screen, outcomes)
@@ -108,7 +79,7 @@ class Decoder:
     @torch.inference_mode()
     def _first_step(
         self, ids: list[int], screen: Screen, outcomes: dict[int, Outcome]
-    ) -> tuple[Rows, list[_Reply]]:
+    ) -> tuple[Rows, list[Reply]]:
         rows = self.head.start(len(ids))
         prompts = self._tensor([self.spell([token, *self.probe.tail_ids]) for token in ids])
         chosen: list[Choice] = []
@@ -131,14 +102,14 @@ class Decoder:
                 outcomes[token] = Outcome(True, self.texts[token], lead, probability, True)
             else:
                 doubtful.append(row)
-        replies = [_Reply(ids[row], probabilities[row]) for row in doubtful]
-        still_open = self._settle(replies, [chosen[row] for row in doubtful], outcomes)
+        replies = [Reply(ids[row], probabilities[row]) for row in doubtful]
+        still_open = self._judge.settle(replies, [chosen[row] for row in doubtful], outcomes)
         if still_open:
             rows.keep([doubtful[place] for place in still_open])
         return rows, [replies[place] for place in still_open]
 
     def _finish(
-        self, parts: list[Rows], waiting: list[list[_Reply]], outcomes: dict[int, Outcome]
+        self, parts: list[Rows], waiting: list[list[Reply]], outcomes: dict[int, Outcome]
     ) -> Steps[None]:
         with torch.inference_mode():
             batches = parts[0].join(parts, room=self.probe.max_new_tokens - 1)
@@ -151,34 +122,13 @@ class Decoder:
 
     @torch.inference_mode()
     def _next_step(
-        self, rows: Rows, replies: list[_Reply], outcomes: dict[int, Outcome]
-    ) -> list[_Reply]:
+        self, rows: Rows, replies: list[Reply], outcomes: dict[int, Outcome]
+    ) -> list[Reply]:
         logits = self._advance(rows, self._tensor([reply.ids[-1:] for reply in replies]))
-        order = _fewest_moves(self._settle(replies, _greedy(logits), outcomes))
+        order = _fewest_moves(self._judge.settle(replies, _greedy(logits), outcomes))
         if 0 < len(order) < len(replies):
             rows.keep(order)
         return [replies[row] for row in order]
-
-    def _settle(
-        self, replies: list[_Reply], chosen: list[Choice], outcomes: dict[int, Outcome]
-    ) -> list[int]:
-        """Adds a token to each reply, records the certain outcomes, and returns the open rows."""
-        ended = [token in self.probe.eos_ids for token, _ in chosen]
-        for reply, (token, lead), stop in zip(replies, chosen, ended, strict=True):
-            reply.lead = min(reply.lead, lead)
-            if not stop:
-                reply.ids.append(token)
-        texts = decode(self.model.tokenizer, [reply.ids for reply in replies])
-        still_open = []
-        for row, (reply, text) in enumerate(zip(replies, texts, strict=True)):
-            complete = ended[row] or len(reply.ids) == self.probe.max_new_tokens
-            passed = judge(self.probe.match, self.texts[reply.token], text, complete)
-            if passed is None:
-                still_open.append(row)
-            else:
-                own = reply.probability, reply.token in reply.ids
-                outcomes[reply.token] = Outcome(passed, text, reply.lead, *own)
-        return still_open
 
     def _advance(self, rows: Rows, ids: Tensor) -> Tensor:
         logits = rows.advance(ids)

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from glitchprober.engine.model.forward import require_finite
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.rows import Head
 from glitchprober.engine.probes.batching import retry_with_less, rows_per_pass
 from glitchprober.engine.steps import Steps
@@ -29,11 +30,34 @@ class Prompt:
     answer: list[int]  # each of these is measured, with those before it given
 
 
+class Scorer(Protocol):
+    def logprobs(self, head_ids: list[int], prompts: list[Prompt]) -> Steps[list[float]]:
+        """Of each prompt's answer."""
+
+    def logprobs_after(
+        self, head_ids: list[int], ids: list[int], tokens: list[int]
+    ) -> Steps[list[float]]:
+        """Of each of `tokens`, after the one prompt."""
+
+
 class Passes:
     def __init__(self, model: LanguageModel, suppressed_ids: list[int], most_rows: int) -> None:
         self._model, self._suppressed_ids, self._most_rows = model, suppressed_ids, most_rows
         self._rows = most_rows  # in the latest pass
         self._heads: dict[tuple[int, ...], Head] = {}
+        self._after: dict[tuple[int, ...], Tensor] = {}
+
+    def logprobs(self, head_ids: list[int], prompts: list[Prompt]) -> Steps[list[float]]:
+        return self.measure(head_ids, prompts, logprobs_of)
+
+    def logprobs_after(
+        self, head_ids: list[int], ids: list[int], tokens: list[int]
+    ) -> Steps[list[float]]:
+        key = (*head_ids, *ids)
+        if tokens and key not in self._after:
+            [logits] = yield from self.logits(head_ids, [ids])
+            self._after[key] = logits.log_softmax(0)
+        return self._after[key][tokens].tolist() if tokens else []
 
     def measure(
         self,

@@ -3,14 +3,14 @@
 from transformers import PreTrainedTokenizerBase
 
 from glitchprober.engine.errors import InputError, first_line
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import Tokenized
 from glitchprober.engine.model.markers import ANSWER, id_list, render_chat, try_render_chat
 from glitchprober.engine.model.tokens import decode, encode
 from glitchprober.engine.records.probe import Probe
 from glitchprober.profiles.probe import SLOT, ProbeSpec
 
 
-def compile_probe(spec: ProbeSpec, model: LanguageModel) -> Probe:
+def compile_probe(spec: ProbeSpec, model: Tokenized) -> Probe:
     tokenizer = model.tokenizer
     head, tail = _prompt(spec, tokenizer).split(SLOT)
     head_ids, tail_ids = encode_head(model, head), encode_tail(tokenizer, tail)
@@ -59,7 +59,7 @@ def chat_prompt(tokenizer: PreTrainedTokenizerBase, message: str) -> str:
     return prompt
 
 
-def encode_head(model: LanguageModel, head: str) -> list[int]:
+def encode_head(model: Tokenized, head: str) -> list[int]:
     """Begins with the model's start tokens, exactly once."""
     tokenizer, start_ids = model.tokenizer, model.markers.start_ids
     [ids] = encode(tokenizer, [head])
@@ -77,7 +77,7 @@ def encode_tail(tokenizer: PreTrainedTokenizerBase, tail: str) -> list[int]:
     return encode(tokenizer, [tail])[0]
 
 
-def _require_runnable(probe: Probe, model: LanguageModel) -> None:
+def _require_runnable(probe: Probe, model: Tokenized) -> None:
     if probe.longest > (limit := model.context_length):
         raise InputError(
             f"Probe {probe.name} takes {probe.longest} positions with its reply, and this model "

@@ -4,32 +4,40 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from glitchprober.engine.escapes import quoted
 from glitchprober.engine.records.diagnosis import Cause, Finding, FindingKind
 from glitchprober.engine.records.drift import Drift, totals_by_script
 from glitchprober.engine.records.vocabulary import Vocabulary
+from glitchprober.engine.settings import GGUF, SERVED
 
 NAMED, MOST_LISTED = 8, 32  # tokens in a message, and ids in advice
 SERIOUS_FALL = math.log(100)  # in all: one token a hundredfold, or two tenfold
+
+
+class Subject(NamedTuple):
+    """What advice is about."""
+
+    run: str | None  # None for a model in memory, which no command can reach
+    revision: str = ""
 
 
 def collect(
     about_model: list[Finding],
     causes: Mapping[int, Cause | None],
     vocabulary: Vocabulary,
-    run: str | None,
+    subject: Subject,
 ) -> list[Finding]:
-    """Worst first. `causes` has every broken token, and `run` is as for `fix_call`."""
-    found = [broken_tokens(causes, vocabulary, run)] if causes else []
+    """Worst first. `causes` has every broken token."""
+    found = [broken_tokens(causes, vocabulary, subject)] if causes else []
     found += [*about_model, *_ids_beyond_matrix(vocabulary)]
     if ids := [token for token, cause in causes.items() if cause == "non-finite"]:
-        found.append(_non_finite(ids, vocabulary, run))
+        found.append(_non_finite(ids, vocabulary, subject))
     if ids := [token for token, cause in causes.items() if cause == "intrusive"]:
-        found.append(_intrusive(ids, vocabulary, run))
+        found.append(_intrusive(ids, vocabulary, subject))
     if ids := [token for token in vocabulary.template_ids if token in causes]:
-        found.append(_template_untrained(ids, vocabulary, run))
+        found.append(_template_untrained(ids, vocabulary, subject))
     return in_order(found)
 
 
@@ -44,10 +52,10 @@ def merged(general: list[Finding], specific: list[Finding]) -> list[Finding]:
     return in_order([*(finding for finding in general if finding.kind not in kinds), *specific])
 
 
-def about_drift(drift: Drift, vocabulary: Vocabulary, run: str | None, base: str) -> list[Finding]:
+def about_drift(drift: Drift, vocabulary: Vocabulary, subject: Subject, base: str) -> list[Finding]:
     if not (ids := drift.ids):
         return []
-    restore = fix_call(run, base)
+    restore = fix_call(subject, base)
     if len(drift.retied) > len(ids) / 2:
         finding = Finding(
             kind="head-retied",
@@ -59,12 +67,12 @@ def about_drift(drift: Drift, vocabulary: Vocabulary, run: str | None, base: str
         )
         return [finding]
     worst = max(totals_by_script(ids, vocabulary.texts), key=lambda total: total.lost)
-    subject = "1 token has" if len(ids) == 1 else f"{len(ids):,} tokens have"
+    count = "1 token has" if len(ids) == 1 else f"{len(ids):,} tokens have"
     finding = Finding(
         kind="drifted-tokens",
         severity="error" if sum(row.fall for row in drift.rows) > SERIOUS_FALL else "warning",
         ids=ids,
-        message=f"{subject} become less likely through a moved row ({worst.script}: "
+        message=f"{count} become less likely through a moved row ({worst.script}: "
         f"{worst.lost:,} of {worst.tokens:,}): {names(ids, vocabulary)}.",
         advice=f"{restore} takes the earlier rows back. To prevent it, freeze the embedding "
         "layers, or train them at a lower rate.",
@@ -72,13 +80,15 @@ def about_drift(drift: Drift, vocabulary: Vocabulary, run: str | None, base: str
     return [finding]
 
 
-def fix_call(run: str | None, reference: str | None = None) -> str:
-    """`run` is the run's name, or None for a model in memory, which no command can reach."""
-    if run is None:
+def fix_call(subject: Subject, reference: str | None = None) -> str:
+    if subject.run is None:
         more = f", from_={reference!r}" if reference else ""
         return f"`glitchprober.fix(model, tokenizer{more})`"
+    if subject.revision.startswith(SERVED):
+        return "`glitchprober fix` (after a scan without --server)"
     more = f" --from {shlex.quote(reference)}" if reference else ""
-    return f"`glitchprober fix {shlex.quote(run)}{more} --save DIR`"
+    place = "FILE.gguf" if subject.revision.startswith(GGUF) else "DIR"
+    return f"`glitchprober fix {shlex.quote(subject.run)}{more} --save {place}`"
 
 
 def how_to_train(ids: list[int]) -> str:
@@ -99,50 +109,54 @@ def non_finite_weights(tensors: list[str]) -> Finding:
     )
 
 
-def _non_finite(ids: list[int], vocabulary: Vocabulary, run: str | None) -> Finding:
+def _non_finite(ids: list[int], vocabulary: Vocabulary, subject: Subject) -> Finding:
     return Finding(
         kind="non-finite",
         ids=ids,
         message=f"There is NaN or infinity in the embedding of {names(ids, vocabulary)}.",
         advice="Training overflowed. Go back to an earlier checkpoint, or copy these rows from "
-        f"one with {fix_call(run, 'CHECKPOINT')}. Train in bfloat16 or at a lower rate.",
+        f"one with {fix_call(subject, 'CHECKPOINT')}. Train in bfloat16 or at a lower rate.",
     )
 
 
-def _intrusive(ids: list[int], vocabulary: Vocabulary, run: str | None) -> Finding:
+def _intrusive(ids: list[int], vocabulary: Vocabulary, subject: Subject) -> Finding:
+    ban = "list the ids in suppress_tokens"
+    if subject.run:
+        ban = f"ban them: `glitchprober export {shlex.quote(subject.run)} --format logit-bias`"
     return Finding(
         kind="intrusive-token",
         ids=ids,
         message=f"The model writes {names(ids, vocabulary)} in text that has no place for it.",
-        advice=f"{fix_call(run)} gives them new output rows. Until then, list the ids in "
-        "suppress_tokens.",
+        advice=f"{fix_call(subject)} gives them new output rows. Until then, {ban}.",
     )
 
 
-def _template_untrained(ids: list[int], vocabulary: Vocabulary, run: str | None) -> Finding:
+def _template_untrained(ids: list[int], vocabulary: Vocabulary, subject: Subject) -> Finding:
     return Finding(
         kind="template-untrained",
         ids=ids,
         message=f"The chat template writes broken tokens: {names(ids, vocabulary)}.",
         advice=f"Train their rows when you fine-tune ({how_to_train(ids)}), give them rows first "
-        f"with {fix_call(run)}, or use the template that the model was "
+        f"with {fix_call(subject)}, or use the template that the model was "
         "trained with.",
     )
 
 
 def broken_tokens(
-    causes: Mapping[int, Cause | None], vocabulary: Vocabulary, run: str | None
+    causes: Mapping[int, Cause | None], vocabulary: Vocabulary, subject: Subject
 ) -> Finding:
     ids, counts = list(causes), Counter(causes.values())
+    run = subject.run
     check = f"glitchprober check {shlex.quote(run)} FILE" if run else "glitchprober.check"
     kinds = ", ".join(f"{counts[cause]:,} {cause}" for cause in get_args(Cause) if counts[cause])
-    subject = "1 token is" if len(ids) == 1 else f"{len(ids):,} tokens are"
+    count = "1 token is" if len(ids) == 1 else f"{len(ids):,} tokens are"
     return Finding(
         kind="broken-tokens",
         severity="warning",
         ids=ids,
-        message=f"{subject} broken ({kinds or 'under-trained'}): {names(ids, vocabulary)}.",
-        advice=f"`{check}` finds them in your data. {fix_call(run)} gives them their meaning back.",
+        message=f"{count} broken ({kinds or 'under-trained'}): {names(ids, vocabulary)}.",
+        advice=f"`{check}` finds them in your data. "
+        f"{fix_call(subject)} gives them their meaning back.",
     )
 
 

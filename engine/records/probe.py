@@ -30,6 +30,10 @@ class Probe(BaseModel, frozen=True):
         return self.match not in ("spelling", "length")
 
     @property
+    def can_fail_early(self) -> bool:
+        return self.match in ("starts", "length")
+
+    @property
     def longest(self) -> int:
         """The most positions that the model sees."""
         return len(self.head_ids) + self.positions + self.max_new_tokens - 1

@@ -37,7 +37,7 @@ class Vocabulary:
     texts: list[str]
     reasons: dict[int, str]  # why a token is untestable
     unreachable: Flags
-    indicator: Floats  # how well trained the embedding looks; the median token has 1
+    indicator: Floats  # how well trained the embedding looks; the median has 1; NaN on a server
     looks_untrained: Flags
     output_looks_untrained: Flags
     roles: dict[int, list[Role]]  # of the control tokens in use, also those without a row

@@ -37,7 +37,7 @@ def run_fix(
     results: Results, plan: FixPlan, folder: Path | None, execution: Settings, job: Job
 ) -> Steps[None]:
     model = yield from job.models.load_for_run(results.run, execution, job)
-    if folder and plan.settings.method == "embedding":
+    if folder and plan.settings.method == "embedding" and not model.gguf:
         saving.open_checkpoint(model)  # so that it is refused before any work
     fix = Fix(results.run, plan.name)
     method = METHODS[plan.settings.method](RepairSetup(model, results, plan.keep, job), fix, plan)

@@ -4,12 +4,13 @@ from functools import cached_property
 from itertools import groupby
 
 from glitchprober.engine.jobs.job import Job
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.rows import Head
 from glitchprober.engine.model.tokens import encode
 from glitchprober.engine.probes.control import control_words
-from glitchprober.engine.probes.decoding import Decoder, Outcome
+from glitchprober.engine.probes.decoding import Decoder
 from glitchprober.engine.probes.prompts import compile_probe
+from glitchprober.engine.probes.replies import Outcome
 from glitchprober.engine.records.probe import Probe
 from glitchprober.engine.repair.patch import Patch, PatchedHead
 from glitchprober.engine.repair.real_text import real_texts

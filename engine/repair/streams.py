@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.tokens import encode
 from glitchprober.engine.records.vocabulary import Ids
 from glitchprober.engine.runs.folder import Arrays

@@ -15,7 +15,7 @@ from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.progress import Progress, State
 from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.folder import Run, chunk, unpack
-from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings
+from glitchprober.engine.settings import OLLAMA, RESUME_SETTINGS, Settings
 from glitchprober.profiles.probe import ProbeSpec
 from glitchprober.profiles.reading import typed_path
 
@@ -37,7 +37,7 @@ def run_for(model: str, revision: str, settings: Settings, probe: ProbeSpec, fre
     identity = [
         model,
         revision,
-        settings.model_dump(exclude={"probe", *EXECUTION_SETTINGS}, exclude_defaults=True),
+        settings.model_dump(exclude={"probe", *RESUME_SETTINGS}, exclude_defaults=True),
         probe.model_dump(exclude={"description"}, exclude_defaults=True),
     ]
     digest = hashlib.sha256(orjson.dumps(identity, option=orjson.OPT_SORT_KEYS)).hexdigest()
@@ -73,10 +73,13 @@ def runs_of(model: str) -> list[Run]:
     """Newest first. The last part of a model's name will do, where it is unambiguous."""
     runs, folder = all_runs()[0], _absolute(model)
     names = {run.manifest.model for run in runs}
+    as_file = typed_path(model).absolute().parent.resolve() / Path(model).name  # perhaps a link
     if model and folder.is_dir():  # as for `scan`, a folder comes before a name
-        meant = {str(folder)}
+        inside = {name for name in names if Path(name).parent == folder and name.endswith(".gguf")}
+        meant = names.intersection([str(folder)]) or inside
     else:
-        meant = names.intersection([model, str(folder)])
+        meant = names.intersection([model, str(folder), str(as_file)])
+        meant = meant or names.intersection([OLLAMA + model, f"{OLLAMA}{model}:latest"])
         meant = meant or {name for name in names if Path(name).name == model}
     if len(meant) > 1:
         raise InputError(f"'{model}' could be any of these: {', '.join(sorted(meant))}")
@@ -91,6 +94,7 @@ def best_first(runs: list[Run]) -> list[Run]:
         return (
             len(runs) > 1 and not scan_is_complete(run),
             not _is_whole_scan(run),
+            settings.server is not None,
             settings.probe != default.probe,
             settings.dtype != default.dtype,
         )

@@ -19,7 +19,7 @@ from glitchprober.engine.settings import TokenGroup
 
 # A lead of the chosen token over the next, in nats, that rounding alone can reverse.
 # From benchmarks/rounding.py.
-NEAR_TIE = {"float32": 0.001, "float16": 0.04, "bfloat16": 0.35}
+NEAR_TIE = {"float32": 0.001, "float16": 0.04, "bfloat16": 0.35, "unknown": 0.35}
 # A cause that comes or goes is news only if the evidence has changed by more than these factors.
 PROBABILITY_FACTOR, INDICATOR_FACTOR = 10, 2
 CERTAIN_ABOVE = 0.9  # a token that one run gave back so surely was on no threshold
@@ -62,6 +62,7 @@ class Comparison:
         self._require_overlap(allow_partial)
         self.same_probes = _wordings(first) == _wordings(second)
         same_weights = first.manifest.revision == second.manifest.revision
+        same_weights &= not second.manifest.settings.server  # its revision names no weights
         self._only_rounding = same_weights and _wordings(first)[0] == _wordings(second)[0]
         self.changes = {group: self._changes(group) for group in get_args(TokenGroup)}
         stored = second.run.read_record(drift_record(first.manifest.revision), Drift)
@@ -86,10 +87,10 @@ class Comparison:
         ]
         causes = {t: cause for t, cause in second.causes_without(set()).items() if t in new}
         if causes:
-            found.append(findings.broken_tokens(causes, second.vocabulary, second.name_in_advice))
+            found.append(findings.broken_tokens(causes, second.vocabulary, second.subject))
         if self.drift:
             drift, base = self.drift.without(self._allowed), first.manifest.model
-            found += findings.about_drift(drift, second.vocabulary, second.name_in_advice, base)
+            found += findings.about_drift(drift, second.vocabulary, second.subject, base)
         return findings.in_order(found)
 
     def by_script(self, group: TokenGroup) -> list[ScriptTotal]:
@@ -97,6 +98,8 @@ class Comparison:
         return totals_by_script(lost, self.second.vocabulary.texts)
 
     def has_worsened(self, group: TokenGroup) -> bool:
+        for results in (self.first, self.second):
+            results.require_group(group)
         has_error = any(finding.severity == "error" for finding in self.findings)
         return has_error or bool(self.changes[group].new)
 

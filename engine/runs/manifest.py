@@ -44,7 +44,7 @@ class Manifest(BaseModel, frozen=True):
     created: float
     model: str
     revision: str
-    dtype: DtypeName
+    dtype: DtypeName | Literal["unknown"]  # on a server
     forward: str
     settings: Settings
     probe: Probe

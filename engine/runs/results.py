@@ -7,9 +7,11 @@ from typing import get_args
 import numpy as np
 from pydantic import BaseModel
 
+from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.progress import Progress, State
 from glitchprober.engine.records import findings
 from glitchprober.engine.records.diagnosis import Cause, Diagnosis, Finding
+from glitchprober.engine.records.findings import Subject
 from glitchprober.engine.records.probe import Probe, judge
 from glitchprober.engine.records.vocabulary import Flags, Floats, Ids, Verdict
 from glitchprober.engine.runs.catalog import named_counts, state_of
@@ -164,8 +166,9 @@ class Results:
         return self.findings_without(set())
 
     @property
-    def name_in_advice(self) -> str | None:
-        return None if self.manifest.model.startswith(IN_MEMORY) else self.run.name
+    def subject(self) -> Subject:
+        is_in_memory = self.manifest.model.startswith(IN_MEMORY)
+        return Subject(None if is_in_memory else self.run.name, self.manifest.revision)
 
     def findings_without(self, allowed: set[int]) -> list[Finding]:
         """`allowed` tokens are yet to be trained, so a model may not stop with one of them."""
@@ -175,7 +178,7 @@ class Results:
                 finding = finding.model_copy(update={"severity": "warning"})
             about_model.append(finding)
         causes = self.causes_without(allowed)
-        return findings.collect(about_model, causes, self.vocabulary, self.name_in_advice)
+        return findings.collect(about_model, causes, self.vocabulary, self.subject)
 
     def causes_without(self, allowed: set[int]) -> dict[int, Cause | None]:
         """Of the broken tokens, worst first. No training mends a row that is not finite."""
@@ -192,6 +195,14 @@ class Results:
         wider = self.failed if name == "failed" else self.verdicts == Verdict.glitch
         flags: Flags = self.undertrained | (wider & (name != "undertrained"))
         return flags
+
+    def require_group(self, name: TokenGroup) -> Flags:
+        if name == "undertrained" and self.manifest.settings.server:
+            raise InputError(
+                f"Run {self.run.name} is of a server, whose rows cannot be seen, so nothing is "
+                "known to be under-trained. Use --tokens broken."
+            )
+        return self.group(name)
 
     @cached_property
     def leads(self) -> Floats:

@@ -4,7 +4,7 @@ import numpy as np
 
 from glitchprober.engine.detect.baselines.hunter import hunt
 from glitchprober.engine.detect.strategies import random_half
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.records.vocabulary import Flags, Ids
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.runs.results import Results

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, JsonValue
 
+from glitchprober.engine.backends.local import LocalBackend
 from glitchprober.engine.commands.fix import fix
 from glitchprober.engine.commands.fix_request import FixRequest
 from glitchprober.engine.commands.scan import scan
-from glitchprober.engine.detect.launch import make_decoder
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.model import hardware
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.probes.control import ControlCheck
 from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.repair.fixing import METHODS
@@ -154,7 +154,7 @@ class Evaluator:
 
     def _control(self, probe: str) -> Steps[list[Any]]:
         model, vocabulary = (yield from self._own_truth()), self._truth.vocabulary
-        make = partial(make_decoder, model, vocabulary.texts, self._scan, self._job)
+        make = LocalBackend(model, self._job, self._scan.batch_size, vocabulary).decoder
         check = ControlCheck(vocabulary, lambda spec: make(compile_probe(spec, model)), self._job)
         yield from check.main_probe(load_probe(probe), required=False)
         return [check.controls[0].rate, check.controls[0].fit]
@@ -171,9 +171,8 @@ class Evaluator:
 
     def _costs(self, model: LanguageModel) -> Steps[list[float]]:
         truth, costs = self._truth, []
-        decoder = make_decoder(
-            model, truth.vocabulary.texts, self._scan, self._job, truth.manifest.probe
-        )
+        backend = LocalBackend(model, self._job, self._scan.batch_size, truth.vocabulary)
+        decoder = backend.decoder(truth.manifest.probe)
         for group in (truth.tested & ~truth.failed, truth.failed):
             ids = np.random.default_rng(0).permutation(np.flatnonzero(group))
             ids = ids[: max(TIMED_TOKENS, decoder.batching.first_pass)]

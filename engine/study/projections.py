@@ -12,12 +12,13 @@ from torch import Tensor
 from glitchprober.engine.detect.classifier import obstacle_to_fitting
 from glitchprober.engine.detect.features import HOOK_NAMES, FeatureReader, available_features
 from glitchprober.engine.detect.pca import Pca
-from glitchprober.engine.detect.strategies import block_size, draw_sample
+from glitchprober.engine.detect.strategies import draw_sample
 from glitchprober.engine.detect.svm import Svm
 from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.model import hardware
 from glitchprober.engine.model.hook_points import HookPoints
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
+from glitchprober.engine.probes.batching import block_size
 from glitchprober.engine.records.vocabulary import Ids
 from glitchprober.engine.runs.folder import Arrays
 from glitchprober.engine.runs.results import Results

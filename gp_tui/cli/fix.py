@@ -21,7 +21,8 @@ def fix(
         typer.Option(metavar="FILE", help="Your own text, in any format that check reads."),
     ] = None,
     save: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write the repaired model to a new folder.")
+        Path | None,
+        typer.Option(metavar="PATH", help="Write the repaired model: a new folder, or FILE.gguf."),
     ] = None,
     reference: Annotated[
         str | None,

@@ -37,7 +37,10 @@ DataFormat = Annotated[
     Format | None, typer.Option("--format", help="Default: by each file's ending and content.")
 ]
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A Hugging Face name, a folder, a GGUF file or an Ollama name."
+    ),
 ]
 FigureFolder = Annotated[
     Path | None,

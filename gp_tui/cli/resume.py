@@ -7,12 +7,12 @@ from glitchprober.engine.commands.run_lookup import find_unfinished
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.folder import Run
-from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings
+from glitchprober.engine.settings import RESUME_SETTINGS, Settings
 from glitchprober.gp_tui.cli.driving import drive
 from glitchprober.gp_tui.cli.options import Json, with_settings
 
 
-@with_settings(Settings, EXECUTION_SETTINGS)
+@with_settings(Settings, RESUME_SETTINGS)
 def resume(
     typed: dict[str, object],
     run: Annotated[

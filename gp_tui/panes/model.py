@@ -13,7 +13,7 @@ from textual.widgets.option_list import Option
 
 from glitchprober.engine.escapes import printable
 from glitchprober.engine.jobs.progress import Stage
-from glitchprober.engine.model.source import cached_models
+from glitchprober.engine.model.source import models_at_hand
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.settings import Settings
@@ -89,7 +89,7 @@ class ModelPane(PaneWithSettings):
     @work(exclusive=True)
     async def _fill_lists(self) -> None:
         overviews, cached = await asyncio.to_thread(
-            lambda: (list(map(catalog.overview, catalog.all_runs()[0])), cached_models())
+            lambda: (list(map(catalog.overview, catalog.all_runs()[0])), models_at_hand())
         )
         self._runs, self._cached = [item.run for item in overviews], cached
         self._fill("#cached", [Content(printable(name)) for name in cached], "None yet")

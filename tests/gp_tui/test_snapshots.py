@@ -35,7 +35,7 @@ TEXTS = [*BAD, *(f" word{number}" for number in range(52))]
 def run(home, monkeypatch):
     """Made up, so that it is the same on every machine."""
     monkeypatch.setattr(time, "localtime", time.gmtime)
-    monkeypatch.setattr("glitchprober.gp_tui.panes.model.cached_models", lambda: ["maker/model"])
+    monkeypatch.setattr("glitchprober.gp_tui.panes.model.models_at_hand", lambda: ["maker/model"])
     monkeypatch.chdir(home.parent)
     ids, run = np.arange(len(TEXTS)), Run(home / "runs" / "model-echo")
     shared = {"head_ids": [], "tail_ids": [], "eos_ids": [], "max_new_tokens": 9, "match": "starts"}

@@ -59,7 +59,8 @@ class EmbeddingMethod(Method):
         to_train, held_out = yield from self._contexts(teachers)
         if teachers[0].kind == "reference":
             copied = [self._reference[teacher.token] for teacher in teachers]
-            inputs, outputs = (self._as_stored(torch.stack(r)) for r in zip(*copied, strict=True))
+            inputs = model.as_stored(torch.stack([pair.input for pair in copied]), "input")
+            outputs = model.as_stored(torch.stack([pair.output for pair in copied]), "output")
         else:
             inputs, outputs = yield from self._learn(teachers, tokens, old, to_train)
         if not teachers[0].changes_input:
@@ -85,13 +86,13 @@ class EmbeddingMethod(Method):
         if teachers[0].changes_input:
             training = InputTraining(layer, teachers, settings)
             trained = yield from training.train(contexts, data.prompts, self.report)
-            inputs = self._as_stored(trained)
+            inputs = self.model.as_stored(trained, "input")
         if teachers[0].changes_output:
             # A row must not be written where a prompt asks for another token.
             others = self.model.embeddings[self.setup.common_words[-OTHER_TOKENS:]]
             prompts = data.prompts[: settings.fit_prompts]
             copying = yield from copying_states(layer, prompts, torch.cat([inputs, others]))
-            outputs = self._as_stored(fit.fit(tokens, fit.guess(teachers), copying))
+            outputs = self.model.as_stored(fit.fit(tokens, fit.guess(teachers), copying), "output")
         return RowPair(inputs, outputs)
 
     def _contexts(self, teachers: list[Teacher]) -> Steps[tuple[list[Contexts], list[Contexts]]]:
@@ -128,7 +129,3 @@ class EmbeddingMethod(Method):
             else None,
             score=score,
         )
-
-    def _as_stored(self, rows: Tensor) -> Tensor:
-        """Rounded as a saved model will hold them, so that what is measured is what is saved."""
-        return rows.to(self.model.stored_dtype).float()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from glitchprober.engine.model.kernels.onednn import rounding
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.rows import Head, Rows
 from glitchprober.engine.records.vocabulary import Flags
 

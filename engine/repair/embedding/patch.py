@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.records.vocabulary import Floats
 from glitchprober.engine.repair.patch import Patch, changed_embeddings
 from glitchprober.engine.runs.fixes import Repair

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.checkpoint_files import load_tokenizer
 from glitchprober.engine.model.download import download
 from glitchprober.engine.model.embeddings import Embeddings
+from glitchprober.engine.model.files import explained
 from glitchprober.engine.model.indicator import embedding_indicator, looks_untrained
-from glitchprober.engine.model.loading import LanguageModel, explained
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.source import Source, resolve
 from glitchprober.engine.model.tokens import was_tied
 from glitchprober.engine.model.weight_files import WeightFiles
@@ -31,13 +32,12 @@ def read_reference(
 ) -> Steps[dict[int, RowPair]]:
     """Leaves out the tokens that the reference lacks, or in which it is no better."""
     model = setup.model
-    if source.is_folder and (yield from resolve(source.name)) != source:
+    if source.is_local and (yield from resolve(source.name)) != source:
         raise InputError(f"{source.name} has changed since this fix began. Run `fix --from` again.")
     folder = yield from download(source, False, setup.job)
-    inputs, outputs = _matrices(model, source, folder)
-    with explained(source):
-        entries = AutoTokenizer.from_pretrained(folder, local_files_only=True).get_vocab()
-    reference = Embeddings(inputs, outputs, entries)
+    with explained(source.name):
+        reference = _from_gguf(folder) if source.is_gguf else _from_folder(model, source, folder)
+    inputs, outputs = reference.inputs, reference.outputs
     their_ids = reference.matching_ids(model)
     if not reference.is_related(model, their_ids):
         raise InputError(
@@ -65,12 +65,20 @@ def read_reference(
     return found
 
 
-def _matrices(model: LanguageModel, source: Source, folder: Path) -> tuple[Tensor, Tensor]:
-    with explained(source):
-        files = WeightFiles(folder, model)
-        if files.input_key:
-            inputs = files.read(files.input_key)
-            outputs = files.read(files.output_key) if files.output_key else inputs
+def _from_gguf(path: Path) -> Embeddings:
+    from glitchprober.engine.model.gguf.file import GgufFile
+    from glitchprober.engine.model.gguf.tokenizer import read_tokenizer
+    from glitchprober.engine.model.gguf.weights import read_matrices
+
+    file = GgufFile(path)
+    return Embeddings(*read_matrices(file), read_tokenizer(file).get_vocab())
+
+
+def _from_folder(model: LanguageModel, source: Source, folder: Path) -> Embeddings:
+    files = WeightFiles(folder, model)
+    if files.input_key:
+        inputs = files.read(files.input_key)
+        outputs = files.read(files.output_key) if files.output_key else inputs
     if not files.input_key or inputs.shape[1:] != model.embeddings.shape[1:]:
         raise InputError(
             f"--from needs a model of the same architecture and width, and {source.name} is not "
@@ -78,7 +86,7 @@ def _matrices(model: LanguageModel, source: Source, folder: Path) -> tuple[Tenso
         )
     if not (_is_plain(inputs) and _is_plain(outputs)):
         raise InputError(f"The embeddings of {source.name} are quantized. Give the original model.")
-    return inputs, outputs
+    return Embeddings(inputs, outputs, load_tokenizer(source.name, folder, False).get_vocab())
 
 
 def _is_plain(matrix: Tensor) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from glitchprober.engine.model.kernels.onednn import rounding
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.rows import Head, Rows
 from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.records.probe import Probe

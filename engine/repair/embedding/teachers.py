@@ -7,7 +7,7 @@ from functools import cached_property
 
 from glitchprober.engine.diagnose.examiner import FILLERS
 from glitchprober.engine.diagnose.spelling import Speller
-from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, SpellingTest
+from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, LeanTest
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.tokens import encoder_without_added_tokens
 from glitchprober.engine.probes.passes import Passes
@@ -124,7 +124,7 @@ class Teachers:
         probe = setup.manifest.probes[-1]
         passes = Passes(self._model, probe.suppressed_ids, len(tokens) * 2)
         fillers = setup.common_words[-FILLERS:]
-        test = SpellingTest(vocabulary, self._speller, probe, passes, fillers)
+        test = LeanTest(vocabulary, self._speller, probe, passes, fillers)
         reading = yield from test.reading(tokens)
         return {token for token in tokens if reading[token] >= READS_ABOVE}
 

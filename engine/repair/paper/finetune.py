@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.probes.prompts import compile_probe, encode_tail
 from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.repair.method import Method

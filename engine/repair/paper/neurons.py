@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from glitchprober.engine.model.hook_points import HookPoints
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.repair.patch import Patch
 from glitchprober.engine.settings import FixSettings
 

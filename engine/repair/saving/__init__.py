@@ -1,4 +1,4 @@
-"""Writes a repaired model as a standard folder, which loads without this tool.
+"""Writes a repaired model as a standard folder or GGUF file, which loads without this tool.
 
 It edits a copy of the source's files and rebuilds nothing, so what it does not understand survives.
 """
@@ -6,13 +6,14 @@ It edits a copy of the source's files and rebuilds nothing, so what it does not 
 import shutil
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import orjson
 from transformers import AutoTokenizer
 
-from glitchprober.engine.errors import JobError
+from glitchprober.engine.errors import InputError, JobError
 from glitchprober.engine.jobs.progress import Reporter
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.source import Source
 from glitchprober.engine.model.tokens import decode
 from glitchprober.engine.repair.embedding.patch import EmbeddingPatch
@@ -21,10 +22,13 @@ from glitchprober.engine.repair.saving.adapter import AdapterCheckpoint
 from glitchprober.engine.repair.saving.checkpoint import Checkpoint
 from glitchprober.engine.repair.saving.files import files_to_keep
 from glitchprober.engine.repair.split.method import SplitPatch
-from glitchprober.engine.runs.destination import NOTE
+from glitchprober.engine.runs.destination import NOTE, Saved
 from glitchprober.engine.runs.fixes import Fix
 from glitchprober.engine.runs.scorecards import Scorecard
 from glitchprober.engine.steps import Steps
+
+if TYPE_CHECKING:
+    from glitchprober.engine.model.gguf.file import GgufFile
 
 # Older tokenizer files, which would still produce the tokens that split took out.
 OLDER_TOKENIZER_FILES = ("merges.txt", "vocab.*", "*.model", "tekken.json", "*.tiktoken")
@@ -40,6 +44,8 @@ def save(
 ) -> Steps[None]:
     """The folder appears whole or not at all."""
     model, manifest = patch.model, fix.run.manifest
+    if model.gguf and isinstance(patch, EmbeddingPatch):
+        return (yield from _save_gguf(model.gguf, patch, fix, folder, reporter))
     source = model.adapter or model.folder
     names = yield from files_to_keep(Source(manifest.model, manifest.revision), source, reporter)
     if isinstance(patch, SplitPatch):
@@ -62,6 +68,23 @@ def save(
         draft.replace(folder)  # which fails, rather than overwrite, if the folder has content
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _save_gguf(
+    source: "GgufFile", patch: EmbeddingPatch, fix: Fix, path: Path, reporter: Reporter
+) -> Steps[None]:
+    from glitchprober.engine.repair.saving.gguf_file import write_gguf
+
+    draft = path.with_name(f".{path.name}.{fix.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield from write_gguf(source, patch.inputs, patch.outputs, draft, reporter)
+        if path.exists():
+            raise InputError(f"{path} has appeared meanwhile, and is never overwritten.")
+        fix.run.write_record(fix.file("saved"), Saved.of(draft))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _write_tokenizer(patch: SplitPatch, draft: Path, trust_code: bool) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from glitchprober.engine.errors import InputError
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.weight_files import layer_name, read_json, read_tensors
 from glitchprober.engine.repair.embedding.patch import NewRows
 from glitchprober.engine.repair.saving.checkpoint import write_json, write_tensors

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from glitchprober.engine.errors import InputError
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.weight_files import WeightFiles, read_json, read_tensors
 from glitchprober.engine.repair.embedding.patch import NewRows
 

@@ -26,7 +26,7 @@ def files_to_keep(source: Source, folder: Path, reporter: Reporter) -> Steps[lis
     unwanted = list(OTHER_WEIGHTS)
     if any(folder.glob("model*.safetensors*")) or any(folder.glob("adapter_model.safetensors")):
         unwanted += PICKLED_WEIGHTS
-    if not source.is_folder:
+    if not source.is_local:
         yield from _fetch_the_rest(source, [*unwanted, *HIDDEN], reporter)
     paths = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     names = sorted(name for name in paths if not any(fnmatch(name, kind) for kind in HIDDEN))

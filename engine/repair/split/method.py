@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer
 
 from glitchprober.engine.errors import InputError
-from glitchprober.engine.model.loading import LanguageModel
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.repair.method import Method
 from glitchprober.engine.repair.patch import Patch
 from glitchprober.engine.repair.split.limits import harm_reason, within_limits

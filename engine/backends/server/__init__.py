@@ -1,0 +1,1 @@
+"""A model behind llama.cpp's server, or one with OpenAI's completions API."""
