@@ -23,12 +23,13 @@ class Completion:
 
 
 class Api(ABC):
-    prompts_per_request: int
-    capacity: int  # prompts that keep the server busy
-
     def __init__(self, client: Client, name: str) -> None:
         """`name` is the model's, on that server."""
         self._client, self._name = client, name
+
+    @abstractmethod
+    def spread(self, prompts: int) -> tuple[int, int]:
+        """For so many that begin alike: how many go in a request, and how many are sent at once."""
 
     @abstractmethod
     def complete(self, prompts: list[Ids], length: int, top: int, banned: Ids) -> list[Completion]:
@@ -47,8 +48,14 @@ class LlamaCpp(Api):
     def __init__(self, client: Client, name: str, slots: int, word: int) -> None:
         """`word` is any token that is whole text."""
         super().__init__(client, name)
-        self._word = word
-        self.prompts_per_request, self.capacity = slots, 4 * slots
+        self._slots, self._word = slots, word
+
+    def spread(self, prompts: int) -> tuple[int, int]:
+        """Each slot reads the prompts' beginning for itself, so a few prompts take few slots."""
+        worthwhile = math.isqrt(prompts // 2) + 1
+        if worthwhile < self._slots / 2:
+            return 1, worthwhile
+        return self._slots, 4 * self._slots
 
     def complete(self, prompts: list[Ids], length: int, top: int, banned: Ids) -> list[Completion]:
         try:
@@ -113,11 +120,12 @@ class LlamaCpp(Api):
 class OpenAi(Api):
     """With the fields that vLLM and SGLang add. Each ignores those of the other."""
 
-    prompts_per_request, capacity = 32, 1024
-
     def __init__(self, client: Client, name: str, ids_by_text: dict[str, int]) -> None:
         super().__init__(client, name)
         self._ids_by_text = ids_by_text
+
+    def spread(self, prompts: int) -> tuple[int, int]:
+        return 32, 1024
 
     def complete(self, prompts: list[Ids], length: int, top: int, banned: Ids) -> list[Completion]:
         biases = {"logit_bias": dict.fromkeys(map(str, banned), BANNED)} if banned else {}

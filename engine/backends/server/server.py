@@ -14,8 +14,7 @@ MOST_TOP = 20  # log-probabilities that vLLM gives by default
 
 class Server:
     def __init__(self, client: Client, api: Api, batch_size: int | None) -> None:
-        self._client, self._api = client, api
-        self._batch_size = batch_size or api.prompts_per_request
+        self._client, self._api, self._batch_size = client, api, batch_size
 
     def complete(
         self,
@@ -26,12 +25,13 @@ class Server:
         on_done: Callable[[slice], object] = lambda _: None,
     ) -> Steps[list[Completion]]:
         """`on_done` hears of each batch of the prompts."""
-        size, top = self._batch_size, MOST_TOP if suppressed_ids else top
+        size, in_flight = self._api.spread(len(prompts))
+        size, top = self._batch_size or size, MOST_TOP if suppressed_ids else top
         batches = [slice(start, start + size) for start in range(0, len(prompts), size)]
         complete = partial(self._api.complete, length=length, top=top, banned=suppressed_ids)
         calls: list[Callable[[], list[Completion]]]
         calls = [partial(complete, prompts[batch]) for batch in batches]
-        at_once = int(np.clip(self._api.capacity // size, 2, MOST_AT_ONCE))
+        at_once = int(np.clip(in_flight // size, 1, MOST_AT_ONCE))
         found = yield from self._client.gather(calls, at_once, lambda n: on_done(batches[n]))
         return [
             Completion(one.ids, [without(top, suppressed_ids) for top in one.tops], one.has_stopped)
@@ -46,7 +46,8 @@ class Server:
         calls = [
             partial(self._api.logprob, *pair, top) for pair in zip(prompts, tokens, strict=True)
         ]
-        found = yield from self._client.gather(calls, min(self._api.capacity, MOST_AT_ONCE))
+        _, in_flight = self._api.spread(len(prompts))
+        found = yield from self._client.gather(calls, min(in_flight, MOST_AT_ONCE))
         return [min(logprob - _log_rest(rivals, suppressed_ids), 0) for logprob, rivals in found]
 
 

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 from importlib.resources import files
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -16,7 +15,7 @@ from glitchprober.engine.model.gguf.file import GgufFile
 from glitchprober.engine.model.gguf.tokenizer import SPLITTINGS, read_tokenizer
 from glitchprober.engine.model.source import models_at_hand
 from tests import tiny
-from tests.helpers import EMBEDDINGS, change_weights, load
+from tests.helpers import change_weights, load
 from tests.llama_cpp import LlamaServer, convert, needs_llama_cpp, quantize
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -39,9 +38,7 @@ CASES = {
     ),
     "gpt2": ({"kind": "gpt2", "num_key_value_heads": ..., "head_dim": ...}, {}, {}),
 }
-TEXT = (
-    "It's IT'S 12345,  THE WayOut/in\n\n\tthat: élan $3.50 (of)+the 東京 <|turn|>and\r\n "
-)
+TEXT = "It's IT'S 12345,  THE WayOut/in\n\n\tthat: élan $3.50 (of)+the 東京 <|turn|>and\r\n "
 
 
 @pytest.fixture
