@@ -56,10 +56,13 @@ def agreement(folder, count):
         ids = [row["id"] for row in rows_of(scans["file"]) if row["failed"] is not None]
         with LlamaServer(path, *SERVER_OPTIONS) as server:
             probe = scans["file"]["probe"]
-            replies, whole = bare_client(server, probe, ids)
-            _, first = bare_client(server, probe, ids[:512], 1)
+            starts, first = bare_client(server, probe, ids, 1)
+            _, whole = bare_client(server, probe, ids[:128])
+            replies = dict(zip(ids, starts, strict=True))  # a token's own id is a pass
+            others = [token for token in ids if replies[token] != [token]]
+            replies |= zip(others, server.replies(probe, others), strict=True)
             scans["server"] = json_of("scan", path, "--server", server.url, *chosen)
-        texts = tokenizer.batch_decode([[token] for token in ids] + replies)
+        texts = tokenizer.batch_decode([[token] for token in ids] + list(replies.values()))
         failed = [not repeats("starts", *pair) for pair in zip(texts, texts[len(ids) :])]  # noqa: B905
         print(f"{kind}: llama.cpp fails {sum(failed)} of {len(ids):,} tokens")
         print(f"  bare client: {whole:.1f} a second; asked for one token, {first:.1f}")

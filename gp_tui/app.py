@@ -9,10 +9,12 @@ from textual import events, on, work
 from textual.app import ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.containers import VerticalGroup
+from textual.content import Content
 from textual.screen import Screen
 from textual.widgets import ContentSwitcher, Footer, Input, Tab, Tabs
 
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.escapes import printable
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.folder import Run
 from glitchprober.gp_tui.dialogs import NO_RUN, Dialog, Page, error_dialog
@@ -23,23 +25,26 @@ from glitchprober.gp_tui.panes.console import ConsolePane
 from glitchprober.gp_tui.panes.data import DataPane
 from glitchprober.gp_tui.panes.labeling import LabelingPane
 from glitchprober.gp_tui.panes.model import ModelPane
+from glitchprober.gp_tui.panes.overview import OverviewPane
 from glitchprober.gp_tui.panes.pane import Pane
 from glitchprober.gp_tui.panes.repair import RepairPane
 from glitchprober.gp_tui.panes.study import StudyPane
 from glitchprober.gp_tui.panes.vocabulary import VocabularyPane
 from glitchprober.gp_tui.session import Request, Session
-from glitchprober.gp_tui.text.summary import finding_lines, headlines
+from glitchprober.gp_tui.text.overview import health
+from glitchprober.gp_tui.text.summary import finding_lines
 from glitchprober.gp_tui.view import View
 from glitchprober.gp_tui.widgets.status_line import StatusLine
 
 POLL_SECONDS = 0.5  # faster would slow the engine, with which it shares the interpreter
 PANES = {  # short enough for 80 columns
+    "overview": ("Overview", "What is wrong, and what to do"),
     "model": ("Model", "Choose a model or an earlier run"),
     "labeling": ("Labeling", "Progress, and the latest prompts and replies"),
     "classifier": ("SVM", "How well activations predict a failure"),
     "vocabulary": ("Vocabulary", "Every token and its verdict"),
     "console": ("Console", "Try a token on the original and the fixed model"),
-    "repair": ("Repair", "Fix the run's tokens and save the model"),
+    "repair": ("Fix", "Fix the run's tokens and save the model"),
     "study": ("Study", "Where in the model failed tokens differ"),
     "data": ("Data", "Check files, compare runs, write a report"),
 }
@@ -62,7 +67,7 @@ class GlitchProberApp(OrderlyApp[Parting]):
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
             Binding(str(number), f"pane('{name}')", PANES[name][0], show=False, id=f"pane.{name}")
-            for number, name in enumerate(PANES, start=1)
+            for number, name in enumerate(PANES)
         ),
         Binding("slash", "search", "Search", id="app.search"),
         Binding("p", "pause", "Pause", id="app.pause"),
@@ -81,15 +86,20 @@ class GlitchProberApp(OrderlyApp[Parting]):
         self._changed = asyncio.Event()
         self._awaits_verdicts = False  # and then shows them, unless the user has chosen a pane
         self._tabs = Tabs(
-            *(Tab(f"{n} {PANES[name][0]}", id=name) for n, name in enumerate(PANES, start=1))
+            *(
+                Tab(Content.assemble((f"{number} ", "$text-accent"), PANES[name][0]), id=name)
+                for number, name in enumerate(PANES)
+            ),
+            active="model",
         )
         self._tabs.can_focus = False
         self._status = StatusLine("status")
         self._panes = ContentSwitcher(
+            OverviewPane("overview"),
             ModelPane("model", request.target, request.typed),
             LabelingPane("labeling"),
             ClassifierPane("classifier"),
-            VocabularyPane("vocabulary"),
+            VocabularyPane("vocabulary", session),
             ConsolePane("console", session),
             RepairPane("repair"),
             StudyPane("study"),
@@ -147,8 +157,8 @@ class GlitchProberApp(OrderlyApp[Parting]):
 
     def _show(self, view: View) -> None:
         before, self.view = self.view, view
-        if self._awaits_verdicts and view.results and view.results.labelled:
-            self.action_pane("vocabulary")
+        if self._awaits_verdicts and view.results:
+            self.action_pane("overview")
         self._status.show(view)
         self.pane.show(view)
         if before.is_running != view.is_running or before.results is not view.results:
@@ -159,14 +169,12 @@ class GlitchProberApp(OrderlyApp[Parting]):
             if ended.error:
                 self.push_screen(error_dialog(ended.error, finding_lines(ended.findings)))
             elif ended.fix and ended.state == "finished":
-                saved = " The model is saved." * ("save" in ended.stages)
-                self.notify(f"The scorecard is in pane 6.{saved}", title="Fix finished")
+                news = f"Saved {ended.saved}" if ended.saved else "The scorecard is in pane 6."
+                self.notify(printable(news), title="Fix finished", markup=False)
             elif "capture" in ended.stages and ended.state == "finished":
                 self.notify("The plots are in pane 7.", title="Study finished")
-            elif view.results and ended.state == "finished" and ended.stages:  # it had work to do
-                news = "\n".join(
-                    [*headlines(view.results), "Try a token in pane 5; fix all in pane 6."]
-                )
+            elif view.results and ended.state == "finished" and self.pane.id != "overview":
+                news = f"{health(view.results).sentence} Pane 0 says what to do."
                 self.notify(news, title="Scan finished", timeout=8, markup=False)
 
     @work(group="switch", exclusive=True)
@@ -199,7 +207,7 @@ class GlitchProberApp(OrderlyApp[Parting]):
     async def _open(self, run: Run, resumption: Request) -> None:
         answer = "open"
         if self.session.run and self.session.run.path == run.path and self.session.is_busy:
-            self.action_pane("vocabulary")
+            self.action_pane("overview")
             return
         if run.exists() and catalog.overview(run).state in ("interrupted", "failed"):
             buttons = {"resume": "Resume", "open": "Only open", "cancel": "Cancel"}
@@ -209,10 +217,10 @@ class GlitchProberApp(OrderlyApp[Parting]):
         elif answer == "open":
             self._begin(partial(self.session.open, run))
 
-    @on(VocabularyPane.TokenChosen)
-    def _try(self, event: VocabularyPane.TokenChosen) -> None:
+    @on(Pane.TryAsked)
+    def _try(self, event: Pane.TryAsked) -> None:
         self.action_pane("console")
-        self._panes.query_one(ConsolePane).ask(f"#{event.token}")
+        self._panes.query_one(ConsolePane).ask(event.entry)
 
     @on(RepairPane.FixAsked)
     def _fix(self, event: RepairPane.FixAsked) -> None:
@@ -249,7 +257,8 @@ class GlitchProberApp(OrderlyApp[Parting]):
         self.pane.query_one("#search").focus()
 
     def action_leave_field(self) -> None:
-        self.pane.take_focus()
+        if self.focused:
+            self.pane.take_focus()
 
     def action_help(self) -> None:
         self.push_screen(Page("Help", help_lines()))

@@ -5,18 +5,24 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from glitchprober.engine.commands.ask import ask, unload
+from glitchprober.engine.commands.ask import ask, look_closer, unload
 from glitchprober.engine.commands.existing import watch
 from glitchprober.engine.commands.fix import fix
 from glitchprober.engine.commands.fix_request import FixRequest
 from glitchprober.engine.commands.resume import take_up
-from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.jobs.job import Job, keep_value
 from glitchprober.engine.jobs.progress import Progress
 from glitchprober.engine.jobs.scheduler import Scheduler
 from glitchprober.engine.records.console import Answer, Question
+from glitchprober.engine.records.diagnosis import Likeness
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
-from glitchprober.engine.settings import EXECUTION_SETTINGS, StudySettings, as_options
+from glitchprober.engine.settings import (
+    EXECUTION_SETTINGS,
+    RESUME_SETTINGS,
+    StudySettings,
+    as_options,
+)
 from glitchprober.engine.study.commands import study
 from glitchprober.gp_tui.token_index import TokenIndex
 from glitchprober.gp_tui.view import View
@@ -33,7 +39,8 @@ class Request:
 
     def for_run(self, run: Run) -> "Request":
         """Resumes `run` in the way that this request would run."""
-        execution = {k: v for k, v in self.typed.items() if k in EXECUTION_SETTINGS}
+        kept = RESUME_SETTINGS if run.manifest.settings.server else EXECUTION_SETTINGS
+        execution = {k: v for k, v in self.typed.items() if k in kept}
         return Request(str(run.path), execution)
 
     def arguments(self) -> list[str]:
@@ -87,6 +94,14 @@ class Session:
         execution = self.request.for_run(results.run).typed
         self._question = self.scheduler.submit(partial(ask, results, question, execution, answers))
         return self._question
+
+    def look_closer(self, results: Results, token: int, found: list[Likeness]) -> Job:
+        work = partial(look_closer, results, token, self.request.for_run(results.run).typed)
+        return self.scheduler.submit(partial(keep_value, work, found))
+
+    def has_model_of(self, results: Results) -> bool:
+        cached = self.scheduler.models.cached
+        return cached is not None and cached.source.revision == results.manifest.revision
 
     def unload(self) -> None:
         self.scheduler.submit(unload)

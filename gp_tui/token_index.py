@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from glitchprober.engine.escapes import visible
-from glitchprober.engine.records.vocabulary import Flags, Ids, Verdict
+from glitchprober.engine.records.vocabulary import Flags, Ids, Verdict, piece_as_text
 from glitchprober.engine.runs.results import Results
 
 
@@ -48,19 +48,21 @@ class TokenIndex:
         if not query:
             return order
         if not self._search or self._search[0] != query:
-            self._search = (query, *self._matches(query.casefold()))
+            self._search = (query, *self._matches(query))
         _, whole, partial = self._search
         return np.concatenate([order[whole[order]], order[partial[order] & ~whole[order]]])
 
     def _matches(self, query: str) -> tuple[Flags, Flags]:
-        hits = [token for token, text in enumerate(self.folded) if query in text]
+        forms = {query.casefold(), piece_as_text(query).casefold()}
+        hits = [token for form in forms for token, text in enumerate(self.folded) if form in text]
         if "\\" in query:  # as the table shows a control character
             odd = (pair for pair in enumerate(self.folded) if not pair[1].isprintable())
-            hits += [token for token, text in odd if query in visible(text)]
+            hits += [token for token, text in odd if query.casefold() in visible(text)]
         whole, partial = np.zeros((2, len(self.folded)), dtype=bool)
         partial[hits] = True
-        wanted = query.strip()
-        whole[[token for token in hits if self.folded[token].strip() == wanted]] = True
+        bare = {form.strip() for form in forms}
+        whole[[token for token in hits if self.folded[token].strip() in bare]] = True
+        wanted = query.strip().removeprefix("#")
         if wanted.isdecimal() and len(wanted) < 10 and int(wanted) < len(whole):
             whole[int(wanted)] = True
         return whole, partial

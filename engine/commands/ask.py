@@ -4,6 +4,7 @@ from glitchprober.engine.commands.existing import Typed, execution_settings
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.records.console import Answer, Question
+from glitchprober.engine.records.diagnosis import Likeness
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.steps import Steps
 from glitchprober.profiles.probe import SLOT, ProbeSpec, load_probe
@@ -34,6 +35,16 @@ def ask(
     from glitchprober.engine.console import answering
 
     yield from answering.answer(results, question, spec, settings, answers.append, job)
+
+
+def look_closer(results: Results, token: int, execution: Typed, job: Job) -> Steps[Likeness]:
+    yield
+    from glitchprober.engine.backends.local import LocalBackend
+    from glitchprober.engine.diagnose.likeness import Likenesses
+
+    settings = execution_settings(results.run, execution)
+    model = yield from job.models.load_for_run(results.run, settings, job)
+    return Likenesses(LocalBackend(model, job, stored=results.vocabulary)).of([token])[token]
 
 
 def unload(job: Job) -> Steps[None]:

@@ -40,6 +40,7 @@ def fix_or_follow(
     job.update(fix=plan.name)
     is_pending = run.read_record("pending-fix", PendingFix) == pending
     if folder and not fresh and is_saved(folder, run, plan):
+        job.update(saved=str(folder))
         folder = None
     if folder:
         check_destination(folder, run, plan)

@@ -1,5 +1,7 @@
 """Which run a user means by a model's name."""
 
+import shlex
+
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.source import Source, has_same_files, present_revision, resolve
 from glitchprober.engine.runs import catalog
@@ -77,5 +79,8 @@ def _named_or_all(text: str) -> list[Run]:
 def _all_runs(model: str) -> list[Run]:
     runs = catalog.runs_of(model)
     if not runs:
-        raise InputError(f"There is no run of '{model}'. `glitchprober runs` lists them all.")
+        raise InputError(
+            f"There is no run of '{model}'. Scan it first: glitchprober scan {shlex.quote(model)}. "
+            "`glitchprober runs` lists the runs."
+        )
     return runs

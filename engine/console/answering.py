@@ -1,20 +1,21 @@
 """Answers the fix-test console: the original and the fixed reply, side by side."""
 
 from collections.abc import Callable, Iterator
+from itertools import zip_longest
 
-import torch
-
+from glitchprober.engine.console.generating import generate
 from glitchprober.engine.console.lookup import look_up
+from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.job import Job
-from glitchprober.engine.model.forward import require_finite
+from glitchprober.engine.model.markers import try_render_chat
 from glitchprober.engine.model.tokens import decode
-from glitchprober.engine.probes.prompts import compile_probe, encode_tail
-from glitchprober.engine.records.console import Answer, Question, Sentence, Side
+from glitchprober.engine.probes.prompts import chat_prompt, compile_probe, encode_head, encode_tail
+from glitchprober.engine.records.console import Answer, Confirmation, Question, Sentence, Side
 from glitchprober.engine.records.probe import Probe, judge
 from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.repair.fixing import METHODS
 from glitchprober.engine.repair.method import Method
-from glitchprober.engine.repair.patch import Patch, PatchedHead
+from glitchprober.engine.repair.patch import Patch
 from glitchprober.engine.repair.setup import RepairSetup
 from glitchprober.engine.runs.fixes import (
     METHOD_VERSION,
@@ -31,6 +32,7 @@ from glitchprober.profiles.probe import ProbeSpec
 
 SENTENCES = (("Yesterday I read about", " and it was"), ("The best thing about", " is that"))
 SENTENCE_TOKENS = 12  # by which each goes on
+REPLY_TOKENS = {"continued": 32, "answered": 64}
 
 Show = Callable[[Answer], None]
 
@@ -58,36 +60,54 @@ class _Console:
         self._setup, self._question, self._probe = setup, question, probe
         self._model, self._show = setup.model, show
         self._answer = look_up(question, setup.results, setup.encode)
-        self._sentences = self._sentence_ids()
-        texts = decode(self._model.tokenizer, self._sentences)
-        self._update(probe=probe.name, sentences=[Sentence(text=text) for text in texts])
+        self._others: list[Probe] = []
+        self._sentences: list[list[int]] = []
+        if self._answer.mode == "probed":
+            self._sentences = self._sentence_ids()
+            self._others = setup.manifest.confirmation if probe is setup.manifest.probe else []
+            texts = decode(self._model.tokenizer, self._sentences)
+            self._update(
+                probe=probe.name,
+                confirmation=[Confirmation(name=other.name) for other in self._others],
+                sentences=[Sentence(text=text) for text in texts],
+            )
+        else:
+            is_chat = try_render_chat(self._model.tokenizer, {"user": self._answer.text})
+            self._update(mode="answered" if is_chat else "continued")
 
     def steps(self) -> Steps[None]:
-        results, ids = self._setup.results, list(dict.fromkeys(self._answer.ids))
+        """The two sides are written in step, unless the fixed one has to wait for a repair."""
         method, repairs = self._stored()
-        unpatched = Patch(self._model, [])
-        yield from self._ask("original", unpatched)
-
-        needs_repair = results.failed | results.broken
-        missing = [token for token in ids if needs_repair[token]]
+        original = self._write("original", Patch(self._model, []))
+        ids, results = self._answer.ids, self._setup.results
         is_unscanned = len(ids) == 1 and results.verdicts[ids[0]] == Verdict.unchecked
-        if is_unscanned and not self._answer.original.passed:
-            missing = ids
-        if self._question.method != "embedding":
-            missing = [token for token in missing if results.verdicts[token] != Verdict.untestable]
-        repairs |= yield from self._repair_now(method, [t for t in missing if t not in repairs])
+        if is_unscanned or set(self._to_repair()).difference(repairs):
+            yield from original
+            missing = (
+                ids if is_unscanned and not self._answer.original.passed else self._to_repair()
+            )
+            repairs |= yield from self._repair_now(method, [t for t in missing if t not in repairs])
 
         kept = [repair for repair in repairs.values() if not repair.reason]
-        patch = method.patch(kept) if kept else unpatched
-        own = [repairs[token] for token in ids if token in repairs]
+        patch = method.patch(kept) if kept else Patch(self._model, [])
+        own = [repairs[token] for token in dict.fromkeys(ids) if token in repairs]
         self._update(
-            patched=[token for token in ids if token in patch.ids],
+            patched=[repair.id for repair in own if repair.id in patch.ids],
             outdated=[repair.id for repair in own if repair.row is not None and not repair.score],
             left_alone={repair.id: repair.reason for repair in own if repair.reason},
         )
-        yield from self._ask("fixed", patch)
-        yield from self._continue_sentences("original", unpatched)
-        yield from self._continue_sentences("fixed", patch)
+        for _ in zip_longest(original, self._write("fixed", patch)):
+            yield
+
+    def _to_repair(self) -> list[int]:
+        """A fragile token works in a sentence."""
+        results = self._setup.results
+        wanted = results.broken
+        if self._answer.mode == "probed":
+            wanted = wanted | results.failed
+        if self._question.method != "embedding":
+            wanted = wanted & results.tested
+        return [token for token in dict.fromkeys(self._answer.ids) if wanted[token]]
 
     def _stored(self) -> tuple[Method, dict[int, Repair]]:
         """The method's latest fix, and what other fixes and this console made of the tokens."""
@@ -121,21 +141,53 @@ class _Console:
         job.stage("repair", 100, 100)
         return {repair.id: repair for repair in repairs}
 
-    def _ask(self, side: str, patch: Patch) -> Steps[None]:
-        probe, answer, reply = self._probe, self._answer, ""
-        length = patch.reply_tokens(answer.ids, probe.max_new_tokens)
-        for reply in self._generate(patch, probe.head_ids, answer.ids + probe.tail_ids, length):
+    def _write(self, side: str, patch: Patch) -> Steps[None]:
+        if self._answer.mode != "probed":
+            yield from self._reply_to_sentence(side, patch)
+            return
+        reply = ""
+        for said in self._ask(self._probe, patch):
+            reply = said.reply
             self._update(**{side: Side(reply=reply)})
             yield
-        passed = judge(probe.match, answer.text, reply, complete=True)
+        passed = judge(self._probe.match, self._answer.text, reply, complete=True)
         self._update(**{side: Side(reply=reply, passed=passed)})
+        yield from self._confirm(side, patch)
+        yield from self._continue_sentences(side, patch)
+
+    def _ask(self, probe: Probe, patch: Patch) -> Iterator[Side]:
+        ids = self._answer.ids
+        length = patch.reply_tokens(ids, probe.max_new_tokens)
+        return generate(patch, probe.head_ids, ids + probe.tail_ids, length, probe.eos_ids)
+
+    def _confirm(self, side: str, patch: Patch) -> Steps[None]:
+        for number, probe in enumerate(self._others):
+            passed = None
+            for said in self._ask(probe, patch):
+                passed = judge(probe.match, self._answer.text, said.reply, complete=said.is_cut)
+                yield
+                if passed is not None:
+                    break
+            probes = list(self._answer.confirmation)
+            probes[number] = probes[number].model_copy(update={side: bool(passed)})
+            self._update(confirmation=probes)
+
+    def _reply_to_sentence(self, side: str, patch: Patch) -> Steps[None]:
+        """It stops where `generate` would, so that a wrong stop id shows."""
+        model, mode = self._model, self._answer.mode
+        ids = self._setup.text_start + self._answer.ids
+        if mode == "answered":
+            ids = encode_head(model, chat_prompt(model.tokenizer, self._answer.text))
+        if max(ids) >= model.rows:
+            raise InputError(f"The chat template writes id {max(ids)}, which has no embedding row.")
+        length = REPLY_TOKENS[mode]
+        model.forward.check(ids[:1], min(len(ids) + length, model.context_length))
+        for said in generate(patch, ids[:1], ids[1:], length, model.markers.stop_ids):
+            self._update(**{side: said})
+            yield
 
     def _sentence_ids(self) -> list[list[int]]:
-        """A token is put into sentences. A longer text is one itself."""
-        answer = self._answer
-        if len(answer.ids) > 1:
-            return [answer.ids]
-        sentences = []
+        answer, sentences = self._answer, []
         for before, after in SENTENCES:
             if not answer.text.startswith(" "):
                 before, after = f'{before} "', f'"{after}'
@@ -144,28 +196,13 @@ class _Console:
         return sentences
 
     def _continue_sentences(self, side: str, patch: Patch) -> Steps[None]:
+        head_ids, stop_ids = self._setup.text_start, self._probe.eos_ids
         for number, ids in enumerate(self._sentences):
-            for reply in self._generate(patch, self._setup.text_start, ids, SENTENCE_TOKENS):
+            for said in generate(patch, head_ids, ids, SENTENCE_TOKENS, stop_ids):
                 sentences = list(self._answer.sentences)
-                sentences[number] = sentences[number].model_copy(update={side: reply})
+                sentences[number] = sentences[number].model_copy(update={side: said.reply})
                 self._update(sentences=sentences)
                 yield
-
-    def _generate(
-        self, patch: Patch, head_ids: list[int], ids: list[int], length: int
-    ) -> Iterator[str]:
-        """The greedy reply so far, after each of its tokens."""
-        model = self._model
-        rows = PatchedHead(patch, model.forward.head, head_ids).start(1)
-        step, reply = patch.spell(ids), []
-        for _ in range(length):
-            best, token = rows.advance(torch.tensor([step], device=model.device))[0].max(0)
-            require_finite(best)
-            step = [int(token)]
-            if step[0] in self._probe.eos_ids:
-                return
-            reply += step
-            yield decode(model.tokenizer, [reply])[0]
 
     def _update(self, **changes: object) -> None:
         self._answer = self._answer.model_copy(update=changes)

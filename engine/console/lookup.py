@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.records.console import Answer, Question
+from glitchprober.engine.records.vocabulary import piece_as_text
 from glitchprober.engine.runs.results import Results
 
 MOST_TOKENS = 256
+LONGEST_WORD = 8  # tokens; a longer text is a sentence, even without spaces
 NEAREST = 5
 
 
@@ -21,20 +23,22 @@ def look_up(question: Question, results: Results, encode: Callable[[str], list[i
         return Answer(text=vocabulary.texts[question.id], ids=[question.id])
     if not text:
         raise InputError("Give a token, some text, or an id.")
-    entries = [
-        token
-        for token, entry in enumerate(vocabulary.texts)
-        if entry == text and vocabulary.reasons.get(token) != "partial-utf8"
-    ]
-    if entries:  # by id, since encoding the text may yield other tokens
-        return Answer(
-            text=text, ids=[min(entries, key=lambda token: vocabulary.unreachable[token])]
-        )
+    for form in (text, piece_as_text(text)):
+        entries = [
+            token
+            for token, entry in enumerate(vocabulary.texts)
+            if entry == form and vocabulary.reasons.get(token) != "partial-utf8"
+        ]
+        if entries:  # by id, since encoding the text may yield other tokens
+            return Answer(text=form, ids=[min(entries, key=vocabulary.unreachable.__getitem__)])
     ids = encode(text[: 100 * MOST_TOKENS])
     if not 0 < len(ids) <= MOST_TOKENS or max(ids) >= len(vocabulary):
         raise InputError(
             f"The text must come to between 1 and {MOST_TOKENS} of the model's tokens."
         )
+    is_asked = question.probe or question.prompt
+    if not is_asked and len(ids) > 1 and (len(text.split()) > 1 or len(ids) > LONGEST_WORD):
+        return Answer(text=text, ids=ids, mode="continued")
     return Answer(text=text, ids=ids, nearest=[t for t in _nearest(text, results) if t not in ids])
 
 

@@ -169,5 +169,5 @@ def _choose_features(
     missing = " or ".join(KIND_NAMES[kind] for kind in found if not found[kind])
     if not names:
         return [], [f"No classifier: no {missing} can be read here. Every token is tested."]
-    lack = f"This architecture has no {missing} in the key layers; the SVM uses the other features."
+    lack = f"This architecture has no {missing}, so the SVM uses the paper's other features."
     return names, [lack] if missing else []

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from itertools import chain
 
 from glitchprober.engine.diagnose.backend import Backend
+from glitchprober.engine.diagnose.likeness import Likenesses
 from glitchprober.engine.diagnose.running_text import Return, RunningText, enough
-from glitchprober.engine.diagnose.spelling import Speller
 from glitchprober.engine.diagnose.spelling_test import READS_ABOVE, WRITES_ABOVE
-from glitchprober.engine.model.tokens import encode
 from glitchprober.engine.probes.replies import Outcome, Tester
 from glitchprober.engine.records.diagnosis import Cause, Checkup, Diagnosis
 from glitchprober.engine.steps import Steps
@@ -44,9 +43,8 @@ class Examiner:
     ) -> None:
         model, vocabulary, probe = backend.model, backend.vocabulary, confirmation[0].probe
         self.vocabulary, self.checkup, self._confirmation = vocabulary, checkup, confirmation
-        self.hints = backend.hints()
-        unfit = vocabulary.output_looks_untrained
-        speller = Speller(vocabulary, unfit, lambda text: encode(model.tokenizer, [text])[0])
+        self.likenesses = Likenesses(backend)
+        self.hints, speller = self.likenesses.hints, self.likenesses.speller
         fillers = common_words[-FILLERS:]
         self.running_text = RunningText(model, vocabulary, backend.scorer(probe))
         self.spelling_test = backend.spelling_test(speller, probe, fillers)
@@ -74,12 +72,14 @@ class Examiner:
             broken += [t for t in twins if t != max(twins[t], key=knows.__getitem__)]
 
         causes = {t: self._cause(t, t in noisy, reading.get(t), writing.get(t)) for t in broken}
+        likenesses = self.likenesses.of(list(causes))
         return known | {
             token: Diagnosis(
                 cause=causes.get(token),
                 text_probability=in_text[token].probability if token in in_text else None,
                 reading=reading.get(token),
                 writing=writing.get(token),
+                likeness=likenesses.get(token),
             )
             for token in tokens
             if token in in_text or token in reading or token in causes

@@ -4,10 +4,14 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import normalize
 
-from glitchprober.engine.diagnose.noise import NoiseTest
+from glitchprober.engine.diagnose.noise import CHUNK_ROWS, NoiseTest
 from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.records.vocabulary import Vocabulary
+
+NEIGHBOURS, NEIGHBOURS_TOGETHER = 5, 128
 
 
 class NoHints:
@@ -31,6 +35,9 @@ class NoHints:
 
     def was_copied(self, token: int) -> bool:
         return False
+
+    def neighbours(self, tokens: list[int]) -> list[list[tuple[int, float]]]:
+        return [[] for _ in tokens]
 
 
 class RowHints(NoHints):
@@ -69,6 +76,30 @@ class RowHints(NoHints):
         """Whether later tokens have copies of this one's row, and it is not zero."""
         twins = self.twins(token)
         return len(twins) > 1 and twins[0] == token and bool(self._model.embeddings[token].any())
+
+    @torch.no_grad()
+    def neighbours(self, tokens: list[int]) -> list[list[tuple[int, float]]]:
+        found: list[list[tuple[int, float]]] = []
+        for start in range(0, len(tokens), NEIGHBOURS_TOGETHER):
+            some = tokens[start : start + NEIGHBOURS_TOGETHER]
+            matrix, (mean, lengths) = self._model.embeddings, self._centre
+            rows = normalize(matrix[some].float() - mean)
+            products = torch.cat([rows @ chunk.float().T for chunk in matrix.split(CHUNK_ROWS)], 1)
+            cosines = (products - (rows @ mean)[:, None]) / lengths
+            cosines[range(len(some)), some] = -1
+            best = cosines.topk(min(NEIGHBOURS, len(matrix)))
+            for ids, values in zip(best.indices.tolist(), best.values.tolist(), strict=True):
+                found.append([(t, round(value, 3)) for t, value in zip(ids, values, strict=True)])
+        return found
+
+    @cached_property
+    def _centre(self) -> tuple[Tensor, Tensor]:
+        """The mean input row, and each row's distance from it: infinite where it is no token."""
+        chunks = self._model.embeddings.split(CHUNK_ROWS)
+        mean = torch.stack([chunk.float().sum(0) for chunk in chunks]).sum(0) / self._model.rows
+        lengths = torch.cat([(chunk - mean).norm(dim=1) for chunk in chunks])
+        lengths[[t for t, why in self._vocabulary.reasons.items() if why == "padding"]] = torch.inf
+        return mean, lengths.clamp(min=1e-3 * float(lengths.median()) + 1e-12)
 
     @cached_property
     def _output_noise(self) -> NoiseTest:

@@ -57,6 +57,7 @@ class Progress(BaseModel, frozen=True):
     findings: tuple[Finding, ...] = ()  # those made before the scan, which may stop it
     recent: tuple[Exchange, ...] = ()
     fix: str | None = None  # the name of the fix that the job makes
+    saved: str | None = None  # where it has saved the model
     checkpoint_time: float | None = None
     load_seconds: float = 0.0
     error: str | None = None

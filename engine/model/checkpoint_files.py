@@ -36,6 +36,10 @@ class CheckpointFiles(Files):
         require_causal(source.name, config)
         self._quantization: dict[str, Any] = getattr(config, "quantization_config", None) or {}
         self.stored_dtype = config.dtype
+        self._options: dict[str, Any] = {}
+        if config.model_type == "gemma3n":  # whose vision tower needs timm, even to be left idle
+            config = config.text_config
+            self._options = {"config": config, "key_mapping": {r"^model\.language_model": "model"}}
         self._loader: Any = AutoModelForCausalLM
         if not _has_causal_class(config):
             self._loader = AutoModelForImageTextToText
@@ -65,7 +69,7 @@ class CheckpointFiles(Files):
             output_loading_info=True,
             trust_remote_code=self._trust_code,
             local_files_only=True,
-            **options,
+            **options | self._options,
         )
         if missing := sorted(report["missing_keys"]):
             raise InputError(
@@ -76,6 +80,8 @@ class CheckpointFiles(Files):
             for weight in module.parameters():
                 if weight.dtype == torch.bfloat16:
                     weight.data = weight.data.to(dtype)
+        if self._options:
+            module.model.embed_tokens_per_layer.register_forward_pre_hook(_without_media_ids)
         if self._adapter:
             load_adapter(module, self._adapter)
         loaded: PreTrainedModel = module
@@ -94,6 +100,11 @@ class CheckpointFiles(Files):
         if self._method == "fp8":
             return torch.cuda.get_device_capability(device) < (8, 9)
         return not (is_kernels_available() and is_triton_available("3.4.0"))
+
+
+def _without_media_ids(layer: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    """As the whole Gemma 3n does for the ids that its smaller matrix lacks."""
+    return inputs[0].where(inputs[0] < layer.num_embeddings, 0)
 
 
 def load_tokenizer(name: str, folder: Path, trust_code: bool) -> PreTrainedTokenizerBase:

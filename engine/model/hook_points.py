@@ -48,8 +48,8 @@ class HookPoints:
             )
             adapter = ArchitectureAdapterFactory.select_architecture_adapter(config)
             blocks = adapter.get_component_mapping()["blocks"]
-        except (ValueError, KeyError):
-            return  # TransformerLens does not know this architecture
+        except (ValueError, KeyError, ImportError):
+            return  # TransformerLens does not know this architecture, or wants torchvision for it
         self.activation = ACT2FN[adapter.cfg.act_fn]
         for layer in layers:
             for name, path, pick in _places(blocks.submodules):

@@ -1,5 +1,7 @@
 """One question in the fix-test console, and its answer so far."""
 
+from typing import Literal
+
 from pydantic import BaseModel
 
 from glitchprober.engine.settings import MethodName
@@ -16,7 +18,16 @@ class Question(BaseModel, frozen=True):
 
 class Side(BaseModel, frozen=True):
     reply: str = ""
-    passed: bool | None = None  # once the reply is complete
+    passed: bool | None = None  # once the reply to a probe is complete
+    is_cut: bool = False  # the model would have gone on
+
+
+class Confirmation(BaseModel, frozen=True):
+    """Whether each model passes one of the run's other probes."""
+
+    name: str
+    original: bool | None = None
+    fixed: bool | None = None
 
 
 class Sentence(BaseModel, frozen=True):
@@ -31,7 +42,9 @@ class Answer(BaseModel, frozen=True):
     text: str
     ids: list[int]  # what the text tokenizes to
     nearest: list[int] = []  # vocabulary entries that the user may have meant
+    mode: Literal["probed", "continued", "answered"] = "probed"  # the last two: of a sentence
     probe: str = ""
+    confirmation: list[Confirmation] = []
     original: Side = Side()
     fixed: Side = Side()
     sentences: list[Sentence] = []

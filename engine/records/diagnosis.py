@@ -22,6 +22,11 @@ FindingKind = Literal[  # worst first
 ]
 
 
+class Likeness(BaseModel, frozen=True):
+    spelling: list[int]  # empty if no other tokens spell it
+    neighbours: list[tuple[int, float]]  # by their input rows' cosine, around the mean row
+
+
 class Diagnosis(BaseModel, frozen=True):
     """Of a token that gave reason for a closer look. What was not measured is None."""
 
@@ -29,6 +34,7 @@ class Diagnosis(BaseModel, frozen=True):
     text_probability: float | None = None  # of its own id in running text, at best
     reading: float | None = None  # see spelling_test.py
     writing: float | None = None
+    likeness: Likeness | None = None  # of a broken token
 
 
 class Finding(BaseModel, frozen=True):

@@ -9,7 +9,7 @@ from typing import NamedTuple, get_args
 from glitchprober.engine.escapes import quoted
 from glitchprober.engine.records.diagnosis import Cause, Finding, FindingKind
 from glitchprober.engine.records.drift import Drift, totals_by_script
-from glitchprober.engine.records.vocabulary import Vocabulary
+from glitchprober.engine.records.vocabulary import Vocabulary, is_readable
 from glitchprober.engine.settings import GGUF, SERVED
 
 NAMED, MOST_LISTED = 8, 32  # tokens in a message, and ids in advice
@@ -183,8 +183,8 @@ def names(ids: list[int], vocabulary: Vocabulary) -> str:
     """A few of them: first those with a role, then readable words."""
 
     def rank(token: int) -> tuple[bool, bool, bool]:
-        is_readable = token < len(vocabulary) and vocabulary.texts[token].isprintable()
-        return token not in vocabulary.roles, token in vocabulary.reasons, not is_readable
+        is_word = token < len(vocabulary) and is_readable(vocabulary.texts[token])
+        return token not in vocabulary.roles, token in vocabulary.reasons, not is_word
 
     def name(token: int) -> str:
         if token >= len(vocabulary):

@@ -60,3 +60,18 @@ class Vocabulary:
         flags = np.ones(len(self), dtype=bool)
         flags[list(self.reasons)] = False
         return flags
+
+
+def is_readable(text: str) -> bool:
+    """Whether a token might be a word or a name, and not a control byte or a run of debris."""
+    return text.isprintable() and len(set(text)) > len(text) / 3 and len(text) > 1
+
+
+def piece_as_text(piece: str) -> str:
+    """A token as a vocabulary file writes it, such as ĠThe or ▁The, as it reads in text."""
+    shifted = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    unshifted = piece.translate({256 + place: byte for place, byte in enumerate(shifted)})
+    try:
+        return unshifted.encode("latin-1").decode()
+    except UnicodeError:
+        return piece.replace("\u2581", " ")

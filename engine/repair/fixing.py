@@ -65,6 +65,7 @@ def run_fix(
         yield from require_unchanged(results.run)
         yield from saving.save(patch, fix, scorecard, folder, execution.trust_remote_code, job)
         job.stage("save", 1, 1)
+        job.update(saved=str(folder))
 
 
 def _block_size(method: Method) -> int:

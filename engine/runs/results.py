@@ -13,12 +13,14 @@ from glitchprober.engine.records import findings
 from glitchprober.engine.records.diagnosis import Cause, Diagnosis, Finding
 from glitchprober.engine.records.findings import Subject
 from glitchprober.engine.records.probe import Probe, judge
-from glitchprober.engine.records.vocabulary import Flags, Floats, Ids, Verdict
+from glitchprober.engine.records.vocabulary import Flags, Floats, Ids, Verdict, is_readable
 from glitchprober.engine.runs.catalog import named_counts, state_of
 from glitchprober.engine.runs.folder import Run, chunk, unpack
 from glitchprober.engine.runs.manifest import BlockStage
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.settings import IN_MEMORY, TokenGroup
+
+ABOUT_THE_SVM = ("No classifier", "This architecture has no")  # how such notes begin
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,22 @@ class Results:
         flags[[token for token, found in self.diagnoses.items() if found.cause]] = True
         return flags
 
+    @property
+    def broken_ids(self) -> list[int]:
+        """Worst first."""
+        order = self.worst_first()
+        return [int(token) for token in order[self.broken[order]]]
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether a job could load the model."""
+        return not self.manifest.settings.server and self.subject.run is not None
+
+    @property
+    def gaps(self) -> list[str]:
+        """What the verdicts and findings leave out."""
+        return [note for note in self.manifest.notes if not note.startswith(ABOUT_THE_SVM)]
+
     def cause(self, token: int) -> Cause | None:
         diagnosis = self.diagnoses.get(token)
         return diagnosis.cause if diagnosis else None
@@ -182,8 +200,7 @@ class Results:
 
     def causes_without(self, allowed: set[int]) -> dict[int, Cause | None]:
         """Of the broken tokens, worst first. No training mends a row that is not finite."""
-        order = self.worst_first()
-        causes = {token: self.cause(token) for token in order[self.broken[order]].tolist()}
+        causes = {token: self.cause(token) for token in self.broken_ids}
         return {
             t: cause for t, cause in causes.items() if t not in allowed or cause == "non-finite"
         }
@@ -233,12 +250,16 @@ class Results:
         ]
 
     def worst_first(self) -> Ids:
-        """Broken tokens, then by verdict; within each, the least trained embedding first."""
+        """Broken tokens, then by verdict; within each, the least trained embedding first. A
+        broken token that one can read comes before control bytes and the like."""
         ranks = np.empty(len(Verdict), dtype=np.int8)
         ranks[[Verdict.glitch, Verdict.fragile, Verdict.normal]] = 1, 2, 3
         ranks[[Verdict.unchecked, Verdict.untestable]] = 4, 5
         rank = np.where(self.broken, 0, ranks[self.verdicts]).astype(np.int8)
-        rank[self.broken_template_ids] = -1
+        texts, unreachable = self.vocabulary.texts, self.vocabulary.unreachable
+        for token in np.flatnonzero(rank == 0).tolist():
+            rank[token] -= is_readable(texts[token]) and not unreachable[token]
+        rank[self.broken_template_ids] = -2
         order: Ids = self._by_indicator[np.argsort(rank[self._by_indicator], kind="stable")]
         return order
 

@@ -1,17 +1,20 @@
 """The command line. Each command parses, calls the engine, and prints."""
 
+import difflib
 import io
 import logging
 import os
 import sys
 from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
 from glitchprober.engine.errors import InputError, first_line
+from glitchprober.engine.model.source import in_ollama
 from glitchprober.gp_tui.cli import (
     check,
     compare,
@@ -28,6 +31,7 @@ from glitchprober.gp_tui.cli import (
     study,
     try_token,
 )
+from glitchprober.gp_tui.cli.help_page import GroupedCommand
 from glitchprober.gp_tui.cli.options import Command
 from glitchprober.gp_tui.cli.output import ExitCode, complain
 from glitchprober.profiles.reading import ProfileError
@@ -75,13 +79,14 @@ class Commands(TyperGroup):
 cli = typer.Typer(
     cls=Commands,
     help="Finds and repairs the tokens that a language model cannot handle.\n\n"
-    "`glitchprober [MODEL or RUN]` opens the app, and starts, resumes or watches that scan.",
+    "`glitchprober [MODEL or RUN]` opens the app, and starts, resumes or watches that scan. "
+    "`glitchprober COMMAND --help` has examples.",
     context_settings={"help_option_names": ["--help", "-h"]},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 for name, command in COMMANDS.items():
-    cli.command(name)(command)
+    cli.command(name, cls=GroupedCommand)(command)
 
 
 def main() -> None:
@@ -108,5 +113,18 @@ def execute(arguments: list[str]) -> None:
         typer.echo(f"glitchprober {version('glitchprober')}")
         return
     if not arguments or arguments[0] not in (*COMMANDS, *OWN_OPTIONS):
+        if arguments and (meant := _mistyped_command(arguments)):
+            complain(f"There is no command '{arguments[0]}'. Did you mean: glitchprober {meant}")
+            sys.exit(ExitCode.BAD_INPUT)
         arguments = ["open", *arguments]
     cli(arguments, prog_name="glitchprober")
+
+
+def _mistyped_command(arguments: list[str]) -> str | None:
+    """The app takes one name, so a word with another after it is meant as a command."""
+    word = arguments[0]
+    has_second = len(arguments) > 1 and not arguments[1].startswith("-")
+    close = difflib.get_close_matches(word, COMMANDS, 1, 0.4 if has_second else 0.75)
+    if not close or word.startswith("-") or Path(word).exists() or "/" in word:
+        return None
+    return close[0] if has_second or not in_ollama(word) else None

@@ -38,7 +38,7 @@ def check(
     allow_partial: AllowPartial = False,
     as_json: Json = False,
 ) -> None:
-    """Find a run's glitch tokens in text and data sets. Exits with 1 if there are any."""
+    """Find a run's broken tokens in text and data sets. Exits with 1 if there are any."""
     from glitchprober.engine.data.check import Check
     from glitchprober.engine.data.reading import Data
 

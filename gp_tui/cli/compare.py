@@ -8,8 +8,16 @@ from glitchprober.engine.runs.comparison import Comparison
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import EXECUTION_SETTINGS, Settings
 from glitchprober.gp_tui.cli.driving import value_of
-from glitchprober.gp_tui.cli.options import Allow, AllowPartial, Json, Tokens, with_settings
+from glitchprober.gp_tui.cli.options import (
+    Allow,
+    AllowPartial,
+    Json,
+    ReportFile,
+    Tokens,
+    with_settings,
+)
 from glitchprober.gp_tui.cli.output import ExitCode, print_json
+from glitchprober.gp_tui.report import contents, require_report_name, save_report
 from glitchprober.gp_tui.text.comparison import comparison_json, comparison_lines
 
 
@@ -24,17 +32,22 @@ def compare(
     runs_only: Annotated[
         bool, typer.Option("--runs-only", help="Load no weights, and so look for no drift.")
     ] = False,
+    output: ReportFile = None,
     as_json: Json = False,
 ) -> None:
     """Show what went bad or got well between two models. Exits with 1 if anything went bad."""
     from glitchprober.engine.commands.compare import add_drift
 
+    require_report_name(output)
     results = [Results(find_run(run)) for run in (first, second)]
     comparison = Comparison(results[0], results[1], allow or [], allow_partial)
     if not runs_only:
         value_of(partial(add_drift, comparison, typed, (None, None)))
+    has_worsened = comparison.has_worsened(tokens)
+    if output:
+        save_report(contents.of_comparison(comparison, tokens), output)
     if as_json:
         print_json(comparison_json(comparison, tokens))
     else:
         typer.echo("\n".join(comparison_lines(comparison, tokens)))
-    raise typer.Exit(ExitCode.FOUND if comparison.has_worsened(tokens) else ExitCode.DONE)
+    raise typer.Exit(ExitCode.FOUND if has_worsened else ExitCode.DONE)

@@ -44,6 +44,8 @@ def drive(steps: Work, as_json: bool) -> None:
             typer.echo("\n".join([title + phrases.caveat(results.manifest), *rest]))
         elif not progress.fix:
             typer.echo("\n".join(summary_lines(results)))
+        if progress.saved:
+            say(f"Saved {progress.saved}")
         say(_next_step(results, is_fixed=card is not None))
     elif as_json and progress.bad_input and not progress.fix:
         print_json(progress.model_dump(include={"model", "state", "error", "findings"}))
@@ -81,7 +83,7 @@ def _next_step(results: Results, is_fixed: bool) -> str:
         return f"Resume it: glitchprober resume {name}"
     if is_fixed:
         return f"Try a token: glitchprober try {name} TEXT"
-    return f"Next: `glitchprober {name}` to browse, `glitchprober fix {name}` to repair."
+    return f"Browse it: glitchprober {name}"
 
 
 def watch(steps: Work) -> Progress:

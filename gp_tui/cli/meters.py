@@ -19,6 +19,7 @@ class LogMeter:
         self._notes = 0
         self._stage: Stage = "find"
         self._logged = time.monotonic()
+        self._said: set[tuple[Stage, str]] = set()
 
     def show(self, progress: Progress) -> None:
         for note in progress.notes[self._notes :]:
@@ -31,8 +32,11 @@ class LogMeter:
 
     def draw(self, progress: Progress) -> None:
         is_due = progress.stage != self._stage or time.monotonic() - self._logged > LOG_SECONDS
-        if is_due and progress.state == "running":
+        done, total = progress.stages.get(progress.stage, (0, 0))
+        point = progress.stage, phrases.amount(progress.stage, done, total)
+        if is_due and progress.state == "running" and point not in self._said:
             self._stage, self._logged = progress.stage, time.monotonic()
+            self._said.add(point)
             say(phrases.activity(progress))
 
     def close(self) -> None:

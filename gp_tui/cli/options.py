@@ -10,7 +10,7 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from glitchprober.engine.settings import Format, TokenGroup, option_name
+from glitchprober.engine.settings import EXECUTION_SETTINGS, Format, TokenGroup, option_name
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Start a new run with the same settings.")]
@@ -42,12 +42,25 @@ ModelArgument = Annotated[
         metavar="MODEL", help="A Hugging Face name, a folder, a GGUF file or an Ollama name."
     ),
 ]
+ReportFile = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", metavar="FILE", help="Also write a report: .html or .md."),
+]
 FigureFolder = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="DIR", help="For the figures. Default: in the run."),
 ]
 
 Command = Callable[..., None]
+
+PAPER = "The paper's parameters"
+PAPER_SETTINGS = {
+    *("sample_rate", "components", "svm_c", "svm_degree", "key_layers", "features"),
+    *("variant", "always_on", "threshold", "active_share", "calibration_share"),
+    *("k1", "b1", "k2", "b2", "beta_min", "beta_max", "alpha_min", "alpha_max"),
+}
+GROUPS = dict.fromkeys(PAPER_SETTINGS, PAPER)
+GROUPS |= dict.fromkeys([*EXECUTION_SETTINGS, "dtype", "block_size"], "Device and speed")
 
 
 def with_settings(
@@ -84,6 +97,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         option_name(name),
         help=f"{field.description}" + (f" Default: {field.default}." if field.default else ""),
         metavar=None if is_flag else metavar,
+        rich_help_panel=GROUPS.get(name),
     )
     return inspect.Parameter(
         name,

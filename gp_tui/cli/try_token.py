@@ -14,7 +14,7 @@ from glitchprober.engine.settings import EXECUTION_SETTINGS, MethodName, Setting
 from glitchprober.gp_tui.cli.driving import complete
 from glitchprober.gp_tui.cli.options import Json, RunArgument, with_settings
 from glitchprober.gp_tui.cli.output import print_json
-from glitchprober.gp_tui.text.console import answer_lines
+from glitchprober.gp_tui.text.console import DIFFERENCE, answer_lines, ending, split_at_difference
 
 COLUMN = 38
 
@@ -58,19 +58,29 @@ def try_token(
 
 
 def _columns(answer: Answer, method: str) -> list[str]:
-    def column(title: str, side: Side) -> list[str]:
-        heading = printable(f"{title}: {'pass' if side.passed else 'FAIL'}")
-        return [heading, *chop_cells(quoted(side.reply), COLUMN)]
-
-    sides = (
-        column(f"original, {answer.probe}", answer.original),
-        column(f"fixed, {method}", answer.fixed),
-    )
-    lines = _side_by_side(*sides)
+    sides = {"original": answer.original, "fixed": answer.fixed}
+    titles = [f"original, {answer.probe}" if answer.probe else "original", f"fixed, {method}"]
+    headings = [[_outcome(t, side.passed)] for t, side in zip(titles, sides.values(), strict=True)]
+    lines = _side_by_side(*headings) + _replies(answer.original, answer.fixed)
+    for probe in answer.confirmation:
+        lines += _side_by_side(*([_outcome(probe.name, getattr(probe, side))] for side in sides))
     for sentence in answer.sentences:
-        replies = (chop_cells(quoted(text), COLUMN) for text in (sentence.original, sentence.fixed))
-        lines += ["", f"{quoted(sentence.text)} goes on:", *_side_by_side(*replies)]
+        replies = _replies(Side(reply=sentence.original), Side(reply=sentence.fixed))
+        lines += ["", f"{quoted(sentence.text)} goes on:", *replies]
     return lines
+
+
+def _outcome(title: str, passed: bool | None) -> str:
+    return printable(title if passed is None else f"{title}: {'pass' if passed else 'FAIL'}")
+
+
+def _replies(original: Side, fixed: Side) -> list[str]:
+    columns = []
+    for side, other in ((original, fixed), (fixed, original)):
+        same, rest = split_at_difference(side.reply, other.reply)
+        marked = same + DIFFERENCE + rest if rest else same
+        columns.append(chop_cells(quoted(marked) + ending(side), COLUMN))
+    return _side_by_side(*columns)
 
 
 def _side_by_side(*columns: list[str]) -> list[str]:

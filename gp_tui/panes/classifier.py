@@ -3,7 +3,7 @@
 from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.content import Content
-from textual.widgets import Sparkline
+from textual.widgets import Sparkline, Static
 
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.runs.results import ClassifierFit, Results
@@ -12,6 +12,7 @@ from glitchprober.gp_tui.text import phrases
 from glitchprober.gp_tui.widgets.lines import MUTED, Lines, styled
 from glitchprober.gp_tui.widgets.scatter import Scatter
 
+PURPOSE = "The paper's shortcut: it guesses which tokens fail. Tests give the verdicts."
 EXPLANATION = (
     "An SVM learns from the sample which activations go with a failure. Recall is the share of "
     "failing tokens that it flags; precision is the share of flagged tokens that do fail."
@@ -20,6 +21,7 @@ EXPLANATION = (
 
 class ClassifierPane(Pane):
     def compose(self) -> ComposeResult:
+        yield Static(PURPOSE, id="purpose")
         yield Lines("metrics", "SVM")
         with Horizontal(id="figures"):
             with Vertical(id="numbers"):

@@ -26,7 +26,8 @@ from glitchprober.profiles.probe import CONFIRMATION_PROBES, MAIN_PROBES
 STREAM_SECONDS = 0.1
 SCANS_PROBE, OWN_PROMPT, OWN_CHAT = "the scan's probe", "own prompt", "own chat prompt"
 EMPTY = (
-    "Type a token, #id or a sentence. A failed token is repaired on the spot.",
+    "Type anything. A token or #id is put to the probes, and a sentence gets a reply.",
+    "A broken token is repaired on the spot. ▸ marks where the two sides first differ.",
     r"Spaces count. Write \n or \x1b for control characters, \\ for a backslash.",
     "→ completes, ↑ and ↓ go through the history, Esc leaves the field.",
 )
@@ -111,6 +112,8 @@ class ConsolePane(Pane):
                 lines.append(stage_bar(progress.stage, done, total, True, about.size.width))
         else:
             self._timer.pause()
+            if answer and answer.patched:
+                lines.append(styled("To fix them all and save the model: Esc, 0, s.", MUTED))
         if progress and progress.error:
             self._job = None
             self.app.push_screen(error_dialog(progress.error))

@@ -8,7 +8,6 @@ from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui.panes.pane import Pane
 from glitchprober.gp_tui.text import phrases
-from glitchprober.gp_tui.text.summary import headlines
 from glitchprober.gp_tui.widgets.evidence import exchange
 from glitchprober.gp_tui.widgets.lines import MUTED, VERDICT_STYLES, Lines, bar, styled
 from glitchprober.gp_tui.widgets.stage_bar import stage_bar
@@ -41,7 +40,7 @@ class LabelingPane(Pane):
             if stage in stages and (stage == current or stage not in ("find", "download", "load"))
         ]
         if results and results.state == "finished":
-            lines += [styled(line, "bold") for line in headlines(results)]
+            lines.append(styled(phrases.tally(results.counts), "bold"))
         box.set(lines or [EMPTY])
         box.border_subtitle = phrases.pace(progress) if current else None
         self.query_one("#balance", Lines).set(_balance(results, width) if results else [])

@@ -52,12 +52,12 @@ class ModelPane(PaneWithSettings):
     def compose(self) -> ComposeResult:
         with HorizontalGroup(classes="controls"):
             yield Label("Model")
-            yield Input(self._model, "a Hugging Face name or a folder", id="name", compact=True)
+            yield Input(self._model, "a name, a folder or a GGUF file", id="name", compact=True)
             yield Button("Scan", "primary", id="scan", compact=True)
             yield Button("Settings", id="settings", compact=True)
         yield Lines("options", classes="hint")
         with Horizontal(id="lists"):
-            for name, title in (("cached", "Cached models"), ("runs", "Runs")):
+            for name, title in (("cached", "Models here"), ("runs", "Runs")):
                 choices = OptionList(id=name, classes="box")
                 choices.border_title = title
                 yield choices

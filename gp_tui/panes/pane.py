@@ -1,10 +1,17 @@
+from dataclasses import dataclass
+
 from textual.containers import Vertical
+from textual.message import Message
 
 from glitchprober.gp_tui.view import View
 
 
 class Pane(Vertical):
     """One tab of the app. Only the pane in front is kept up to date."""
+
+    @dataclass
+    class TryAsked(Message):
+        entry: str  # for the console
 
     def __init__(self, id: str) -> None:
         super().__init__(id=id)

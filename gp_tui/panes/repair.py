@@ -47,7 +47,7 @@ class RepairPane(PaneWithSettings):
         with HorizontalGroup(classes="controls"):
             yield Label("Save")
             yield Input(
-                placeholder="a new folder for the model (optional)", id="save", compact=True
+                placeholder="a new folder or .gguf file (optional)", id="save", compact=True
             )
             yield Button("Fix", "primary", id="fix", compact=True)
             yield Button("Settings", id="settings", compact=True)

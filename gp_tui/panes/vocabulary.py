@@ -1,6 +1,5 @@
 """Pane 4: every token and its verdict, worst first."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -8,14 +7,14 @@ from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import HorizontalGroup
-from textual.message import Message
 from textual.widgets import Input, Select
 
-from glitchprober.gp_tui.dialogs import Page
 from glitchprober.gp_tui.panes.pane import Pane
+from glitchprober.gp_tui.session import Session
 from glitchprober.gp_tui.token_index import FILTERS, SORTS, TokenIndex
 from glitchprober.gp_tui.widgets import evidence
 from glitchprober.gp_tui.widgets.lines import Lines
+from glitchprober.gp_tui.widgets.token_page import TokenPage
 from glitchprober.gp_tui.widgets.token_table import TokenTable
 
 EMPTY = (
@@ -29,16 +28,13 @@ class VocabularyPane(Pane):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("f", "cycle('filter')", "Filter", id="vocabulary.filter"),
         Binding("s", "cycle('sort')", "Sort", id="vocabulary.sort"),
-        Binding("d", "details", "Details", id="vocabulary.details"),
+        Binding("d", "details", "Why", id="vocabulary.details"),
         Binding("enter", "try", "Try", id="vocabulary.try"),
     ]
 
-    @dataclass
-    class TokenChosen(Message):
-        token: int
-
-    def __init__(self, id: str) -> None:
+    def __init__(self, id: str, session: Session) -> None:
         super().__init__(id)
+        self._session = session
         self._index: TokenIndex | None = None
 
     def compose(self) -> ComposeResult:
@@ -90,9 +86,9 @@ class VocabularyPane(Pane):
 
     def action_try(self) -> None:
         if (token := self.query_one(TokenTable).token) is not None:
-            self.post_message(self.TokenChosen(token))
+            self.post_message(self.TryAsked(f"#{token}"))
 
     def action_details(self) -> None:
         token = self.query_one(TokenTable).token
         if self.view.results and token is not None:
-            self.app.push_screen(Page("Token", evidence.full(self.view.results, token)))
+            self.app.push_screen(TokenPage(self._session, self.view.results, token))

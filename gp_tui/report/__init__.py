@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -9,13 +10,20 @@ from glitchprober.engine.errors import InputError
 from glitchprober.engine.runs.export import write_csv, write_jsonl
 from glitchprober.engine.runs.folder import replacing
 from glitchprober.engine.runs.results import Results
+from glitchprober.gp_tui.report import contents
 from glitchprober.gp_tui.report.html import write_html
 from glitchprober.gp_tui.report.markdown import write_markdown
 from glitchprober.profiles.reading import typed_path
 
 Format = Literal["jsonl", "csv", "md", "html", "suppress-tokens", "logit-bias"]
 Write = Callable[[BinaryIO], object]
-WRITERS = {"jsonl": write_jsonl, "csv": write_csv, "md": write_markdown, "html": write_html}
+REPORT_WRITERS = {"md": write_markdown, "html": write_html}
+WRITERS: dict[str, Callable[[Results, BinaryIO], None]] = {
+    "jsonl": write_jsonl,
+    "csv": write_csv,
+    "md": lambda results, file: write_markdown(contents.of_scan(results), file),
+    "html": lambda results, file: write_html(contents.of_scan(results), file),
+}
 OTHER_ENDINGS = {"": "jsonl", "json": "jsonl", "ndjson": "jsonl", "markdown": "md", "htm": "html"}
 
 
@@ -38,6 +46,16 @@ def save(results: Results, path: Path, format_: str | None = None) -> Path:
         WRITERS[format_](results, file)
 
     return write_file(path, write)
+
+
+def require_report_name(path: Path | None) -> None:
+    """For a command that has work to do first."""
+    if path and format_of(path, REPORT_WRITERS) and not typed_path(path).parent.is_dir():
+        raise InputError(f"Cannot write {path}: there is no such folder.")
+
+
+def save_report(report: contents.Report, path: Path) -> None:
+    write_file(path, partial(REPORT_WRITERS[format_of(path, REPORT_WRITERS)], report))
 
 
 def write_file(path: Path, write: Write) -> Path:

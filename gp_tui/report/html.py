@@ -10,30 +10,31 @@ import orjson
 
 from glitchprober.engine.runs.results import Results
 from glitchprober.gp_tui.report import contents
-from glitchprober.gp_tui.text import phrases
-from glitchprober.gp_tui.text.summary import summary_lines
 
 FOLDER = Path(__file__).parent
 BINS, HIGHEST_INDICATOR = 30, 1.5
 MOST_POINTS = 3000
 
 
-def write_html(results: Results, file: BinaryIO) -> None:
+def write_html(report: contents.Report, file: BinaryIO) -> None:
     from jinja2 import Environment, StrictUndefined
 
-    script = (FOLDER / "report.js").read_text("utf-8")
-    data = {"tokens": contents.bad_tokens(results), "prompts": contents.prompts(results)}
-    causes = {str(cause): count for cause, count in results.cause_counts.items()}
+    script, results = (FOLDER / "report.js").read_text("utf-8"), report.results
+    ids = [*(token for group in report.groups for token in group.ids), *report.fragile]
+    tokens = contents.tokens(results, list(dict.fromkeys(ids))) if results else []
+    prompts = contents.prompts(results) if results else []
+    data = {"tokens": list(map(tuple, tokens)), "prompts": prompts}
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["pieces"] = contents.pieces
     page = environment.from_string((FOLDER / "report.html").read_text("utf-8")).render(
-        settings=contents.settings(results),
-        summary=summary_lines(results),
-        caveat=phrases.caveat(results.manifest),
-        counts=results.counts | causes | {"undertrained": int(results.undertrained.sum())},
-        meanings=contents.meanings(results),
-        bars=_indicator_bars(results),
-        points=_sample_points(results),
-        scorecards=contents.scorecards(results),
+        report=report,
+        texts={token.id: token.text for token in tokens},
+        kinds=sorted({kind for t in tokens for kind in [t.verdict, *t.flags.split(", ")] if kind}),
+        fragile=contents.FRAGILE,
+        method=[contents.METHOD, *report.method],
+        settings=contents.settings(results) if results else {},
+        bars=_indicator_bars(results) if results and not results.manifest.settings.server else [],
+        points=_sample_points(results) if results else [],
         style=(FOLDER / "report.css").read_text("utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

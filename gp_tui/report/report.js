@@ -13,8 +13,11 @@ function make(tag, className, ...children) {
   return node;
 }
 
-function showEvidence([id, text, verdict, flags, evidence]) {
+function showEvidence([id, text, verdict, flags, evidence, reasons]) {
   const parts = [make("h2", "", make("span", "token", text), ` id ${id}: ${verdict} ${flags}`)];
+  for (const [heading, reason] of Object.entries(reasons)) {
+    parts.push(make("p", "", make("b", "", `${heading}: `), reason));
+  }
   evidence.forEach(([reply, passed], number) => {
     const [name, before, after] = prompts[number];
     const outcome = passed ? "pass" : "fail";
@@ -56,7 +59,7 @@ function search() {
       (folded[index].includes(query) || String(id) === query.trim()),
   );
   const counts = [matches, tokens].map((list) => list.length.toLocaleString("en"));
-  $("count").textContent = `${counts.join(" of ")} tokens. Choose one for its prompts and replies.`;
+  $("count").textContent = `${counts.join(" of ")} tokens. Choose one for the evidence.`;
   $("rows").replaceChildren();
   $("window").scrollTop = 0;
   showMore();

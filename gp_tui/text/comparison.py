@@ -4,7 +4,7 @@ from glitchprober.engine.escapes import printable, quoted
 from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.comparison import Comparison, Pair
 from glitchprober.engine.settings import TokenGroup
-from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.text import overview, phrases
 from glitchprober.gp_tui.text.summary import finding_lines
 
 LISTED = 20  # tokens of each kind of change
@@ -24,9 +24,24 @@ def comparison_notes(comparison: Comparison) -> list[str]:
     return notes
 
 
+def comparison_health(comparison: Comparison, group: TokenGroup) -> overview.Health:
+    first, second = (run.manifest.model for run in (comparison.first, comparison.second))
+    if found := overview.trouble(second, comparison.findings):
+        return found
+    changes = comparison.changes[group]
+    start = f"From {overview.short_name(first)} to {overview.short_name(second)}"
+    counts = (
+        f"{len(changes.new):,} of {comparison.compared:,} compared tokens became {group}, "
+        f"and {len(changes.gone):,} recovered"
+    )
+    mood: overview.Mood = "warning" if changes.new or comparison.findings else "sound"
+    return overview.Health(mood, f"{start}, {counts}.")
+
+
 def comparison_lines(comparison: Comparison, group: TokenGroup) -> list[str]:
     first, second = comparison.first, comparison.second
     lines = [
+        comparison_health(comparison, group).sentence,
         *finding_lines(comparison.findings),
         printable(f"From {first.run.name} ({first.manifest.dtype})"),
         printable(f"to   {second.run.name} ({second.manifest.dtype})"),

@@ -1,6 +1,5 @@
 """Wording that the commands and the app share."""
 
-import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +9,6 @@ from glitchprober.engine.jobs.progress import Progress, Stage, gigabytes
 from glitchprober.engine.records.diagnosis import Cause
 from glitchprober.engine.runs.manifest import Control, Manifest
 from glitchprober.engine.runs.metrics import Confusion
-from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import EXECUTION_SETTINGS, as_options
 
 STAGE_NAMES: dict[Stage, str] = {
@@ -104,19 +102,16 @@ def verdict_meanings(manifest: Manifest) -> dict[str, str]:
     return VERDICT_MEANINGS | {"glitch": "fails every probe, though it may work in running text"}
 
 
-def own_probability(results: Results, token: int) -> str:
-    """Empty where none was measured."""
-    diagnosis = results.diagnoses.get(token)
-    places = {
-        printable(results.manifest.probe.name): results.probabilities[token],
-        "running text": diagnosis.text_probability if diagnosis else None,
-    }
-    shown = [
-        f"{f'{value:.1%}' if value >= 0.001 else f'{value:.0e}'} in {place}"
-        for place, value in places.items()
-        if value is not None and not math.isnan(value)
-    ]
-    return f"Probability of its own id: {', '.join(shown)}" if shown else ""
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def chance(probability: float) -> str:
+    if probability >= 0.001:
+        return f"{probability:.1%}"
+    if probability < 1e-9:
+        return "under 1 in a billion"
+    return f"1 in {float(f'{1 / probability:.2g}'):,.0f}"
 
 
 def tally(counts: dict[str, int]) -> str:

@@ -8,7 +8,7 @@ from glitchprober.engine.escapes import printable
 from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.runs.results import Results
-from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.text import overview, phrases
 
 if TYPE_CHECKING:
     from glitchprober.engine.commands.doctor import DoctorReport
@@ -28,9 +28,20 @@ def finding_lines(findings: Iterable[Finding], with_advice: bool = True) -> list
     return lines
 
 
+def doctor_health(report: "DoctorReport") -> overview.Health:
+    name = overview.short_name(report.model)
+    if found := overview.trouble(report.model, report.findings):
+        return found
+    if report.problems:
+        return overview.Health("unknown", f"The check of {name} is incomplete.")
+    mood: overview.Mood = "warning" if report.findings else "sound"
+    return overview.Health(mood, f"Nothing that was tested stands in the way of training {name}.")
+
+
 def doctor_lines(report: "DoctorReport") -> list[str]:
     errors, warnings = len(report.errors), len(report.findings) - len(report.errors)
     return [
+        doctor_health(report).sentence,
         *finding_lines(report.findings),
         f"Errors: {errors}. Warnings: {warnings}. Tokens tested: {report.tested:,}.",
         *map(printable, report.untested),
@@ -40,25 +51,41 @@ def doctor_lines(report: "DoctorReport") -> list[str]:
 def headlines(results: Results, with_advice: bool = False) -> list[str]:
     """The lines that matter most, the worst news first."""
     tally = phrases.tally(results.counts) + phrases.caveat(results.manifest)
-    lines = [*finding_lines(results.findings, with_advice), tally]
+    lines = [
+        overview.health(results).sentence,
+        *finding_lines(results.findings, with_advice),
+        tally,
+    ]
     if not results.manifest.checkup:
         lines.append(OLD_FORMAT)
     return lines
 
 
 def summary_lines(results: Results) -> list[str]:
-    manifest = results.manifest
-    lines = [
+    return [
         *headlines(results, with_advice=True),
+        *map(printable, results.gaps),
+        "",
+        *method_lines(results),
+        f"Run {printable(results.run.name)} is {results.state}.",
+    ]
+
+
+def method_lines(results: Results) -> list[str]:
+    manifest = results.manifest
+    how = (
+        "on a server" if manifest.settings.server else f"{manifest.dtype}, {_forward(results)} path"
+    )
+    lines = [
         printable(
             f"{manifest.model}, probe {manifest.probe.name}, strategy "
-            f"{manifest.settings.strategy}, {manifest.dtype}, {_forward(results)} path"
+            f"{manifest.settings.strategy}, {how}"
         ),
         printable(
             f"Control check, on common words: {', '.join(map(phrases.control, manifest.controls))}"
         ),
         *_stop_check(results),
-        *map(printable, manifest.notes),
+        *(printable(note) for note in manifest.notes if note not in results.gaps),
     ]
     aside = phrases.caveat(results.manifest)
     if results.training and results.training.obstacle:
@@ -69,7 +96,6 @@ def summary_lines(results: Results) -> list[str]:
             basis = "outside the sample" if held_out else "cross-validated"
             features = phrases.FEATURE_SET_NAMES[name]
             lines.append(f"SVM ({features}), {basis}: {phrases.quality(confusion)}{aside}")
-    lines.append(f"Run {printable(results.run.name)} is {results.state}.")
     return lines
 
 

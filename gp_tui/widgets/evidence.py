@@ -1,20 +1,16 @@
 """What was asked about a token and what the model answered."""
 
+import math
+
 from textual.content import Content
 
 from glitchprober.engine.escapes import printable, quoted, visible
+from glitchprober.engine.records.diagnosis import Likeness
 from glitchprober.engine.records.probe import Probe
 from glitchprober.engine.records.vocabulary import Verdict
 from glitchprober.engine.runs.results import Results
-from glitchprober.gp_tui.text import phrases
+from glitchprober.gp_tui.text import token_page
 from glitchprober.gp_tui.widgets.lines import MUTED, VERDICT_STYLES, mark, styled
-
-REASONS = {
-    "padding": "no token has this id",
-    "control": "a control token",
-    "partial-utf8": "part of a UTF-8 character",
-    "blank": "only white space",
-}
 
 
 def exchange(probe: Probe, text: str, reply: str, passed: bool, context: int = 10) -> Content:
@@ -31,40 +27,44 @@ def exchange(probe: Probe, text: str, reply: str, passed: bool, context: int = 1
 
 
 def headline(results: Results, token: int) -> list[Content]:
-    verdict, vocabulary = Verdict(results.verdicts[token]), results.vocabulary
-    meaning = phrases.verdict_meanings(results.manifest)[verdict.name]
-    if verdict == Verdict.untestable:
-        meaning = vocabulary.role_of(token) or REASONS[vocabulary.reasons[token]]
-    if cause := results.cause(token):
-        meaning = f"{cause}, {phrases.CAUSE_MEANINGS[cause]}"
-    flags = [
-        *(["under-trained"] if results.undertrained[token] else []),
-        *(["unreachable: no text encodes to it"] if vocabulary.unreachable[token] else []),
-    ]
-    lines = [
+    verdict = Verdict(results.verdicts[token])
+    return [
         Content.assemble(
-            (quoted(vocabulary.texts[token]), "bold"), (f"  id {token}  ", MUTED), ", ".join(flags)
+            (quoted(results.vocabulary.texts[token]), "bold"),
+            (f"  id {token}  ", MUTED),
+            (verdict.name, VERDICT_STYLES[verdict]),
         ),
-        Content.assemble((verdict.name, VERDICT_STYLES[verdict]), f": {meaning}"),
+        Content(token_page.verdict_sentence(results, token)),
     ]
-    if own_id := phrases.own_probability(results, token):
-        lines.append(Content(own_id))
-    return lines
 
 
 def brief(results: Results, token: int) -> list[Content]:
+    probability = token_page.evidence(results, token, None).get("Probability")
+    lines = headline(results, token) + ([Content(probability)] if probability else [])
+    return lines + _exchanges(results, token)
+
+
+def _exchanges(results: Results, token: int) -> list[Content]:
     text = results.vocabulary.texts[token]
-    return headline(results, token) + [
+    return [
         Content(f"{printable(probe.name):<6} ") + exchange(probe, text, reply, passed)
         for probe, reply, passed in results.evidence(token)
     ]
 
 
-def full(results: Results, token: int) -> list[Content]:
+def full(results: Results, token: int, likeness: Likeness | None, remark: str) -> list[Content]:
     def lines(text: str) -> str:
         return "\n".join(map(visible, text.split("\n")))
 
-    shown = headline(results, token)
+    shown = [*headline(results, token), Content()]
+    for heading, text in token_page.evidence(results, token, likeness).items():
+        shown.append(Content.assemble((f"{heading}: ", "bold"), text))
+    if remark:
+        shown.append(styled(remark, MUTED))
+    shown += [Content(), *_exchanges(results, token)]
+    if not math.isnan(score := results.score[token]):
+        guess = "fail" if score > 0 else "pass"
+        shown.append(styled(f"The SVM expects it to {guess} (score {score:.3g}).", MUTED))
     for probe, reply, passed in results.evidence(token):
         shown += [
             Content(),

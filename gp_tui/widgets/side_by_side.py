@@ -1,46 +1,46 @@
-"""The console's answer: two replies with their differences marked, and ordinary sentences."""
-
-import re
-from difflib import SequenceMatcher
+"""The console's answer: two replies, each marked from where they first differ."""
 
 from textual.app import ComposeResult
-from textual.containers import Horizontal
+from textual.containers import HorizontalGroup, VerticalScroll
 from textual.content import Content
 
-from glitchprober.engine.escapes import visible
+from glitchprober.engine.escapes import printable, visible
 from glitchprober.engine.records.console import Answer, Side
+from glitchprober.gp_tui.text.console import DIFFERENCE, ending, split_at_difference
 from glitchprober.gp_tui.widgets.lines import MUTED, Lines, mark, styled
 
 
-class SideBySide(Horizontal):
+class SideBySide(VerticalScroll):
     def compose(self) -> ComposeResult:
-        yield Lines("original", "Original")
-        yield Lines("fixed", "Fixed")
+        with HorizontalGroup():
+            yield Lines("original", "Original")
+            yield Lines("fixed", "Fixed")
 
     def show(self, answer: Answer | None) -> None:
-        sides = (answer.original, answer.fixed) if answer else (Side(), Side())
-        sentences = answer.sentences if answer else []
-        for box, (side, other) in zip(self.query(Lines), (sides, sides[::-1]), strict=True):
-            verdict = Content() if side.passed is None else mark(side.passed)
-            lines = [verdict, _marked(side.reply, other)]
-            for sentence in sentences:
-                reply = sentence.fixed if box.id == "fixed" else sentence.original
-                start = styled(visible(sentence.text), MUTED)
-                lines += [Content(), start + Content(visible(reply))]
-            box.set(lines)
+        for box, other in zip(self.query(Lines), ("fixed", "original"), strict=True):
+            box.set(_column(answer, str(box.id), other) if answer else [])
 
 
-def _marked(reply: str, other: Side) -> Content:
-    if other.passed is None:
-        return Content(visible(reply))
-    words, others = (re.findall(r"\w+|\W", text) for text in (reply, other.reply))
-    changes = SequenceMatcher(a=words, b=others, autojunk=False).get_opcodes()
-    return Content.assemble(
-        *(
-            (
-                visible("".join(words[start:end])),
-                "" if change == "equal" else "bold underline $text-accent",
-            )
-            for change, start, end, _, _ in changes
-        )
-    )
+def _column(answer: Answer, side: str, other: str) -> list[Content]:
+    own: Side = getattr(answer, side)
+    lines = [_marked(own.reply, getattr(answer, other).reply) + styled(ending(own), MUTED)]
+    passes = {answer.probe: own.passed}
+    passes |= {probe.name: getattr(probe, side) for probe in answer.confirmation}
+    marks = [
+        styled(f"{printable(name)} ", MUTED) + mark(passed)
+        for name, passed in passes.items()
+        if passed is not None
+    ]
+    if marks:
+        lines.append(Content(" ").join(marks))
+    for sentence in answer.sentences:
+        reply = _marked(getattr(sentence, side), getattr(sentence, other))
+        lines += [Content(), styled(visible(sentence.text), MUTED) + reply]
+    return lines
+
+
+def _marked(reply: str, other: str) -> Content:
+    same, rest = split_at_difference(reply, other)
+    if not rest:
+        return Content(visible(same))
+    return Content.assemble(visible(same), (DIFFERENCE + visible(rest), "bold $text-accent"))

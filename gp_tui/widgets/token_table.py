@@ -17,7 +17,7 @@ from glitchprober.engine.escapes import quoted
 from glitchprober.engine.records.vocabulary import Ids, Verdict
 from glitchprober.engine.runs.results import Results
 
-HEADER = ("id", "token", "verdict", "flags", "score", "reply")
+HEADER = ("id", "token", "verdict", "why", "chance", "says")
 FAR = 10**9
 
 
@@ -88,18 +88,18 @@ class TokenTable(ScrollView, can_focus=True):
                 style = verdict_style = self.get_component_rich_style("token-table--cursor")
         else:
             return Strip.blank(width, style)
-        token, text, verdict, flags, score, reply = cells
+        token, text, verdict, flags, chance, reply = cells
         room = max(width - 41, 16)
         text_width = min(room * 3 // 5, 48)
         segments = [
             Segment(f"{pointer}{token:>6} {_fit(text, text_width)} ", style),
             Segment(f"{verdict:<11}", verdict_style),
-            Segment(f"{_fit(flags, 13)}{score:>6}  {_fit(reply, room - text_width)}", style),
+            Segment(f"{_fit(flags, 13)}{chance:>6}  {_fit(reply, room - text_width)}", style),
         ]
         return Strip(segments).adjust_cell_length(width, style)
 
     def _cells(self, results: Results, token: int) -> tuple[str, str, str, str, str, str]:
-        vocabulary, score = results.vocabulary, results.score[token]
+        vocabulary, chance = results.vocabulary, results.probabilities[token]
         flags = (
             results.cause(token) or "",
             "undertrained" if self._undertrained[token] else "",
@@ -112,7 +112,7 @@ class TokenTable(ScrollView, can_focus=True):
             quoted(vocabulary.texts[token]),
             Verdict(results.verdicts[token]).name,
             next(filter(None, flags), ""),
-            "" if math.isnan(score) else f"{score:.1f}" if abs(score) < 1000 else f"{score:.0e}",
+            "" if math.isnan(chance) else f"{chance:.0%}",
             quoted(replies[0]) if replies else "",
         )
 

@@ -76,7 +76,9 @@ async def test_a_scan_from_the_name_field_fills_every_pane(copier):
     async with opened(typed=SMALL_BLOCKS) as screen:
         await screen.shows("SmolLM2-135M-Instruct", "Press Enter to scan")
         await screen.enter("#name", copier.folder)
-        await screen.shows("finished", "untrained", "FAIL")
+        await screen.shows("finished", "is in trouble", "8 untrained")
+        await screen.press("4")
+        await screen.shows("FAIL")
         assert screen.app.query_one(TokenTable).token in copier.untrained
         await screen.press("1")
         await screen.shows("shared-head path", "echo 100%", "float32")
@@ -90,9 +92,9 @@ async def test_a_scan_from_the_name_field_fills_every_pane(copier):
 @pytest.mark.parametrize("size", [(80, 24), (200, 60)])
 async def test_every_pane_explains_itself_while_it_is_empty(size):
     hints = ("A scan asks", "A scan first", "Recall is", "fragile:", "Open a run", "A fix teaches")
-    hints += ("A study reads", "Fill in a field")
+    hints = ("A scan's answer", *hints, "A study reads", "Fill in a field")
     async with opened(size=size) as screen:
-        for key, hint in enumerate(hints, start=1):
+        for key, hint in enumerate(hints):
             await screen.press("escape", str(key))
             await screen.shows(hint, "No run is open")
 
@@ -101,19 +103,31 @@ async def test_search_filter_sort_and_details(copier, finished_run):
     async with opened(finished_run) as screen:
         await screen.shows("finished", "untrained")
         table = screen.app.query_one(TokenTable)
-        await screen.press("f")
+        await screen.press("4", "f")
         await screen.shows("8 shown")
         await screen.press("s", "end")
         assert (table.ids.tolist(), table.token) == (copier.untrained, copier.untrained[-1])
         await screen.press("/", *"inst", "enter")
         await screen.shows("1 shown", '"[/INST]"', "copy   FAIL")
         await screen.press("d")
-        await screen.shows("Probe echo", "[Pixie]:[Pixie]", "[[/INST]]:[", "Reply:")
+        await screen.shows("It is broken (untrained)", "In its place", "looks untrained")
+        await screen.shows("Spelling:", "Neighbours:", "Probe echo", "[Pixie]:[Pixie]")
+        [people] = copier.tokenizer.encode(" people")
+        await screen.press("escape", *"f" * 9)
+        for query in (f"#{people}", "Ġpeople"):
+            await screen.enter("#search", query)
+            await screen.shows('" people"  id')
+        await screen.press("d")
+        await screen.shows("It is healthy", "n loads the model")
+        await screen.press("n")
+        await screen.shows("Neighbours:")
 
 
 async def test_token_text_never_reaches_the_screen_as_a_control_sequence(finished_run):
     async with opened(finished_run) as screen:
-        text = await screen.shows(r'"\x1b[2J"', r'"\u202eabc"', '"[/INST]"', '"<script>"')
+        text = await screen.shows("8 untrained")
+        await screen.press("4")
+        text += await screen.shows(r'"\x1b[2J"', r'"\u202eabc"', '"[/INST]"', '"<script>"')
         for _ in tiny.UNTRAINED:
             await screen.press("down")
             text += screen.text() + html.unescape(screen.app.export_screenshot())
@@ -194,15 +208,49 @@ async def test_pause_continue_and_the_question_on_quitting(copier, slow_blocks):
 async def test_the_console_repairs_on_the_spot_while_a_scan_runs(copier, slow_blocks):
     async with opened(copier.folder, {"block_size": 1}) as screen:
         await screen.shows("untrained")
-        await screen.press("enter")
+        await screen.press("4", "enter")
         await screen.shows("Original", "FAIL", "broken (untrained)")
         assert screen.app.view.is_running
         await screen.enter("#entry", " people")
         await screen.shows('" people"', "pass")
         await screen.press("up")
         assert screen.app.query_one("#entry", Input).value.startswith("#")
+        await screen.enter("#entry", "the zorblax way")
+        text = await screen.shows("the «zorblax» way", "The model answers it")
+        assert not re.search("pass|FAIL", text)
+        await screen.press("escape", "escape", "4")
+        await screen.shows("shown")
 
 
+@pytest.mark.usefixtures("small_scorecard")
+async def test_the_overview_leads_to_each_next_step(wiped_run, wiped_token, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    async with opened(wiped_run) as screen:
+        await screen.shows(
+            "it does not end its answers", "What to do", "1 unreadable", "Latin 1 of"
+        )
+        for key, name in (("b", "ban.json"), ("r", "report.html")):
+            await screen.press(key)
+            await screen.shows(name)
+            await screen.press("enter")
+            while not (tmp_path / name).exists():
+                await screen.shows("Findings")
+        await screen.press("b")
+        await screen.shows("ban-2.json")
+        await screen.enter("#path", "ban.json")
+        await screen.shows("That name is taken")
+        await screen.press("escape", "s")
+        await screen.shows("own-copier-fixed")
+        await screen.press("enter")
+        await screen.shows("A fix repaired 1 of 1", "Saved:")
+        await screen.press("t")
+        await screen.shows("capital of France", "[…]")
+    assert str(wiped_token) in (tmp_path / "ban.json").read_text()
+    assert (tmp_path / "report.html").read_text().startswith("<!doctype")
+    assert (tmp_path / "own-copier-fixed" / "model.safetensors").exists()
+
+
+@pytest.mark.usefixtures("small_scorecard")
 async def test_the_repair_pane_shows_the_scorecard_and_saves(wiped_run, tmp_path):
     async with opened(wiped_run) as screen:
         await screen.shows("finished", "unreadable")

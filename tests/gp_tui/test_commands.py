@@ -1,11 +1,18 @@
 import csv
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
+from glitchprober.engine.jobs.progress import Progress
+from glitchprober.gp_tui.cli import COMMANDS
+from glitchprober.gp_tui.cli import cli as application
+from glitchprober.gp_tui.cli.meters import LogMeter
 from tests import tiny
 from tests.helpers import SMALL_BLOCKS, start
 
@@ -120,3 +127,27 @@ def test_a_folder_with_its_own_engine_py_is_no_obstacle(finished_run, tmp_path):
     assert finished_run.name in start("runs", cwd=tmp_path).communicate()[0]
     detached = [sys.executable, "-P", "-m", "glitchprober.gp_tui", "runs"]
     assert finished_run.name in subprocess.check_output(detached, cwd=tmp_path, text=True)
+
+
+def test_a_slip_gets_the_command_that_was_meant(cli):
+    assert cli.refusal("scna", "x").endswith("glitchprober scan")
+    assert cli.refusal("exprot").endswith("glitchprober export")
+    assert "glitchprober scan maker/model" in cli.refusal("check", "maker/model", "a.txt")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_commands_help_has_examples_that_parse(cli, name):
+    page = cli(name, "--help").out
+    examples = re.findall(r"^  glitchprober (.*)", page, re.MULTILINE)
+    assert examples
+    for example in examples:
+        arguments = shlex.split(example.removeprefix(f"{name} "))
+        typer.main.get_command(application).commands[name].make_context(name, arguments)
+    assert ("--sample-rate" in page) == ("--sample-rate" in page.partition("paper's param")[2])
+
+
+def test_a_log_says_each_thing_once(capsys):
+    meter = LogMeter()
+    for stage in ("load", "checkup", "load", "checkup", "load"):
+        meter.show(Progress(stage=stage))
+    assert capsys.readouterr().err.splitlines() == ["Loading", "Checking the model"]

@@ -110,7 +110,7 @@ def app_on(run, key, theme="textual-dark", then_size=None):
     return {"app": app, "run_before": open_pane}
 
 
-@pytest.mark.parametrize("key", "12345678")
+@pytest.mark.parametrize("key", "012345678")
 def test_pane(snap_compare, run, key):
     assert snap_compare(**app_on(run, key))
 

@@ -67,6 +67,8 @@ def test_keys_that_arrive_together_act_in_order(finished_run, terminal):
 
 def test_no_escape_sequence_of_a_token_reaches_the_terminal(finished_run, terminal):
     app = terminal(finished_run)
+    app.shows("untrained")
+    app.type("4")
     app.shows(r'"\x1b[2J"')
     assert b"\x1b[2J" not in app.output and "\u202e".encode() not in app.output
 

@@ -52,9 +52,8 @@ class LlamaCpp(Api):
 
     def spread(self, prompts: int) -> tuple[int, int]:
         """Each slot reads the prompts' beginning for itself, so a few prompts take few slots."""
-        worthwhile = math.isqrt(prompts // 2) + 1
-        if worthwhile < self._slots / 2:
-            return 1, worthwhile
+        if prompts < 2 * self._slots:
+            return 1, math.isqrt(prompts // 4) + 1
         return self._slots, 4 * self._slots
 
     def complete(self, prompts: list[Ids], length: int, top: int, banned: Ids) -> list[Completion]:

@@ -21,7 +21,8 @@ from glitchprober.engine.records.vocabulary import Floats, Vocabulary
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.steps import Steps
 
-BLOCK_SECONDS, BLOCK_LIMITS = 20, (64, 8192)
+# Blocks are long, since the tests that follow a failure push the probe out of the server's cache.
+BLOCK_SECONDS, BLOCK_LIMITS, TIMED = 30, (64, 16384), 64
 RETESTED = 16  # of a run's worst tokens, and as many of the others
 CHANGED_ABOVE = 0.5  # in one token's probability; rounding moves it by about 0.1
 
@@ -65,11 +66,12 @@ class ServerBackend(Backend):
 
     def block_size(self, probe: Probe) -> Steps[int]:
         """From the server's pace on a few tokens."""
-        tokens = np.flatnonzero(self.vocabulary.testable())[-BLOCK_LIMITS[0] :].tolist()
+        tokens = np.flatnonzero(self.vocabulary.testable())[-2 * TIMED :].tolist()
         prompts = [[*probe.head_ids, token, *probe.tail_ids] for token in tokens]
+        yield from self._server.complete(prompts[::2], 1, probe.suppressed_ids)  # fills its caches
         began = time.monotonic()
-        yield from self._server.complete(prompts, 1, probe.suppressed_ids)
-        rate = len(prompts) / max(time.monotonic() - began, 1e-3)
+        yield from self._server.complete(prompts[1::2], 1, probe.suppressed_ids)
+        rate = len(prompts) / 2 / max(time.monotonic() - began, 1e-3)
         return int(np.clip(rate * BLOCK_SECONDS, *BLOCK_LIMITS))
 
     def is_as_scanned(self, results: Results) -> Steps[bool]:

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BitsAndBytesConfig, T
 from glitchprober.engine.model import hardware
 from tests import tiny
 from tests.helpers import edit_json, load, start
+from tests.llama_cpp import convert
 from tests.reference import Reference
 
 
@@ -149,6 +150,10 @@ def test_missing_weights_are_never_filled_with_random_ones(cli, own_copier):
     assert "lacks weights" in cli.refusal("scan", own_copier)
 
 
+def sha1(data):
+    return hashlib.sha1(data).hexdigest()
+
+
 class Hub(BaseHTTPRequestHandler):
     """Serves one folder as the model `tiny/copier`, the way huggingface.co does."""
 
@@ -163,16 +168,21 @@ class Hub(BaseHTTPRequestHandler):
         file = folder / path.rpartition("/")[2]
         if "tiny/gated" in path:
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif "tiny/busy" in path:
+            status = 429
         elif "tiny/copier" not in path:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif "/tree/" in path:
             files = [{"path": f.name, "size": f.stat().st_size} for f in folder.iterdir()]
             body = json.dumps([f | {"type": "file", "oid": f["path"]} for f in files]).encode()
         elif "/api/" in path:
-            files = [{"rfilename": f.name, "size": f.stat().st_size} for f in folder.iterdir()]
+            files = [
+                {"rfilename": f.name, "size": f.stat().st_size, "blobId": sha1(f.read_bytes())}
+                for f in folder.iterdir()
+            ]
             body = json.dumps({"id": "tiny/copier", "sha": commit, "siblings": files}).encode()
         elif file.is_file():
-            body, headers["ETag"] = file.read_bytes(), hashlib.sha1(file.read_bytes()).hexdigest()
+            body, headers["ETag"] = file.read_bytes(), sha1(file.read_bytes())
         else:
             status, headers["X-Error-Code"] = 404, "EntryNotFound"
         self.send_response(status)
@@ -208,6 +218,7 @@ def hub(copier, tmp_path):
     [
         ("tiny/gated", "is gated"),
         ("tiny/unknown", "no such model"),
+        ("tiny/busy:Q8_0", "limiting this machine's requests"),
         ("./a/b c", "neither a folder"),
     ],
 )
@@ -217,7 +228,9 @@ def test_a_model_that_cannot_be_fetched_gets_one_message(hub, name, cause):
     assert cause in err
 
 
-def test_a_download_is_scanned_offline_and_a_new_revision_gets_a_new_run(hub):
+def test_a_download_is_scanned_offline_and_only_new_files_get_a_new_run(hub, own_copier):
+    hub.folder = own_copier
+
     def run_of(*options, **variables):
         code, out, err = hub.command("scan", "tiny/copier", "--json", *options, **variables)
         assert code == 0, err
@@ -225,11 +238,29 @@ def test_a_download_is_scanned_offline_and_a_new_revision_gets_a_new_run(hub):
 
     first = run_of()
     assert run_of(HF_HUB_OFFLINE="1") == first
+    (own_copier / "README.md").write_text("A new model card.")
     hub.commit = "b" * 40
+    assert run_of() == first
+    assert hub.command("export", "tiny/copier", HF_HUB_OFFLINE="1")[0] == 0
+    edit_json(own_copier / "generation_config.json", max_length=9)
+    hub.commit = "c" * 40
     assert (second := run_of()) != first
     hub.shutdown()
     hub.server_close()
     assert run_of("--fresh") == f"{second}-2"
+
+
+def test_a_gguf_file_on_the_hub_is_chosen_by_its_name_or_its_kind(hub, copier, tmp_path):
+    (folder := tmp_path / "repository").mkdir()
+    hub.folder = folder
+    for kind in ("F16", "Q8_0"):
+        convert(copier.folder, folder / f"copier-{kind}.gguf", kind)
+    assert "copier-F16.gguf, copier-Q8_0.gguf" in hub.command("scan", "tiny/copier")[2]
+    options = ("--ids", "300", "--strategy", "exhaustive", "--json")
+    first = json.loads(hub.command("scan", "tiny/copier:q8_0", *options)[1])
+    assert (first["model"], first["counts"]["normal"]) == ("tiny/copier/copier-Q8_0.gguf", 1)
+    assert first["run"] in hub.command("scan", first["model"], *options, HF_HUB_OFFLINE="1")[1]
+    assert not list(tmp_path.glob("cache/**/copier-F16.gguf"))
 
 
 def test_a_download_that_breaks_off_goes_on_with_the_same_command(hub):
