@@ -22,6 +22,7 @@ from tests.llama_cpp import LlamaServer, convert, quantize
 from tests.reference import Reference, repeats
 
 SLOTS = 32
+FEW_SLOTS = ("--parallel", 4, "--ctx-size", 2048)
 SERVER_OPTIONS = ("--parallel", SLOTS, "--ctx-size", 256 * SLOTS, "--cache-ram", 0)
 
 
@@ -83,7 +84,7 @@ def planted(folder):
     """SmolLM2's width suits no K-quant, so the repair is of gpt2, whose Q4_K_M has Q6_K rows."""
     for name, pre in ((SMOL, "smollm"), ("openai-community/gpt2", "gpt-2")):
         planter = Planter(name, seed=101)
-        planter.plant([Fault("both", damage) for damage in ("mean", "scatter") * 3])
+        planter.plant([Fault("both", damage) for damage in ("mean", "zero") * 3])
         planter.save(saved := folder / pre)
         path = quantize(convert(saved, saved / "f16.gguf", pre=pre), saved / "q4.gguf", "Q4_K_M")
         ids, fixed = list(planter.faults), saved / "fixed.gguf"
@@ -92,11 +93,10 @@ def planted(folder):
         card = json_of("fix", path, *chosen, "--save", fixed)
         print(f"{name}: {summary['causes']}, {len(card['patched'])} patched")
         for file in (path, fixed):
-            with LlamaServer(file) as server:
+            with LlamaServer(file, *FEW_SLOTS) as server:
                 replies = server.replies(summary["probe"], ids, 1)
-                served = json_of("scan", file, "--server", server.url, *chosen)
             repeated = sum(reply == [token] for token, reply in zip(ids, replies, strict=True))
-            print(f"  {file.name}: llama.cpp repeats {repeated} of {len(ids)}; {served['causes']}")
+            print(f"  {file.name}: llama.cpp repeats {repeated} of {len(ids)}")
     intruder(folder / "intruder")
 
 
@@ -113,7 +113,7 @@ def intruder(folder):
         json.loads(measure("export", path, "--format", name).out)
         for name in ("suppress-tokens", "logit-bias")
     )
-    with LlamaServer(path) as server, torch.no_grad():
+    with LlamaServer(path, *FEW_SLOTS) as server, torch.no_grad():
         scans["server"] = json_of("scan", path, "--server", server.url, "--ids", "300-340")
         generate, ids = Reference(folder).model.generate, prompt.input_ids.tolist()
         for ban, bias in ((None, {}), (listed, biases)):

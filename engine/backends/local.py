@@ -1,5 +1,9 @@
 """A model whose weights are in this process."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
 import torch
 
 from glitchprober.engine.diagnose import intrusion, stopping, tokenizer_fit
@@ -16,10 +20,26 @@ from glitchprober.engine.model.tokens import read_vocabulary
 from glitchprober.engine.probes.batching import BEST_POSITIONS, block_size
 from glitchprober.engine.probes.decoding import Decoder
 from glitchprober.engine.probes.passes import Passes
+from glitchprober.engine.probes.replies import Outcome, Screen, Tester, every_row
 from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.engine.records.probe import Probe
 from glitchprober.engine.records.vocabulary import Floats, Vocabulary
 from glitchprober.engine.steps import Steps
+
+
+@dataclass
+class _OnDemand:
+    """A probe's head goes through the model only once a token is put to that probe."""
+
+    probe: Probe
+    decoder: Callable[[], Decoder]
+
+    def test(
+        self, ids: list[int], new_screen: Callable[[], Screen] = lambda: every_row
+    ) -> Steps[dict[int, Outcome]]:
+        if not ids:
+            return {}
+        return (yield from self.decoder().test(ids, new_screen))
 
 
 class LocalBackend(Backend):
@@ -41,7 +61,10 @@ class LocalBackend(Backend):
     def vocabulary(self) -> Vocabulary:
         return self._stored or read_vocabulary(self.model)
 
-    def decoder(self, probe: Probe) -> Decoder:
+    def decoder(self, probe: Probe) -> Tester:
+        return _OnDemand(probe, cache(partial(self.ready_decoder, probe)))
+
+    def ready_decoder(self, probe: Probe) -> Decoder:
         model, texts = self.model, self.vocabulary.texts
         model.forward.check(probe.head_ids, probe.longest)
         head = model.forward.head(probe.head_ids)

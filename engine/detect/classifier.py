@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from dataclasses import fields
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import torch
@@ -61,6 +62,7 @@ class Classifier:
             spread = values.var(0, correction=0).sum().sqrt().clamp(min=1e-12)
             self._report[f"mean/{name}"] = values.mean(0).cpu().numpy()
             self._report[f"spread/{name}"] = spread.cpu().numpy()
+        import_module("sklearn.svm")  # here, since threads that import it together can deadlock
         for name in feature_sets:
             inputs = self._inputs(name, parts).cpu().numpy()
             self._fitting[name] = in_background(partial(self._fit, name, inputs, failed))

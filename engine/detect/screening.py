@@ -63,6 +63,7 @@ class Screening:
             self._fit({i: self._read_raw(i) for i in fitting[:-1]} | {block: features})
 
     def _fit(self, raw: dict[int, dict[str, Tensor]]) -> None:
+        sizes = {block: len(features["ids"]) for block, features in raw.items()}
         manifest, sample, pcas = self._run.manifest, _join(list(raw.values())), {}
         reduced = {"ids": sample["ids"], "logprob": sample["logprob"]}
         for view in self._reader.views:
@@ -76,8 +77,8 @@ class Screening:
             )
             reduced[view] = pcas[view].project(columns)
         start = 0
-        for block, features in raw.items():
-            end = start + len(features["ids"])
+        for block, size in sizes.items():
+            end = start + size
             self._write("features", block, {k: values[start:end] for k, values in reduced.items()})
             start = end
         for view, pca in pcas.items():
@@ -105,6 +106,5 @@ def as_tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
 
 
 def _join(parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    if len(parts) == 1:
-        return parts[0]
-    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+    """Uses the parts up, so that raw features are never in memory twice."""
+    return {key: torch.cat([part.pop(key) for part in parts]) for key in list(parts[0])}

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 from torch import Tensor
 
 from glitchprober.engine.detect.baselines import hunter
@@ -36,6 +35,8 @@ class Strategy:
 
 def random_half(vocabulary: Vocabulary, ids: Ids, seed: int) -> Ids:
     """The paper's rule-based baseline: half of the tokens, less the commonest English words."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # slow to import
+
     half = np.sort(np.random.default_rng(seed).permutation(ids)[: len(ids) // 2])
     return half[[vocabulary.texts[t].strip().lower() not in ENGLISH_STOP_WORDS for t in half]]
 
@@ -97,12 +98,17 @@ def draw_sample(ids: Ids, settings: Settings, classify: bool = True) -> tuple[Id
     """The sample, the rest, and how many at the start of the sample the PCA is fitted on."""
     # Shuffled, so that every block takes about as long and the time left is a fair guess.
     shuffled = np.random.default_rng(settings.seed).permutation(ids)
-    sampled = max(1, round(settings.sample_rate * len(ids))) if classify else 0
-    most_sampled = STRATEGIES[settings.strategy].most_sampled
-    if most_sampled and settings.sample_rate == Settings().sample_rate:
-        sampled = min(sampled, most_sampled)
+    sampled = sample_size(len(ids), settings) if classify else 0
     for_pca = min(sampled, max(PCA_ROWS, 2 * settings.components))
     return shuffled[:sampled], shuffled[sampled:], for_pca
+
+
+def sample_size(tokens: int, settings: Settings) -> int:
+    sampled = max(1, round(settings.sample_rate * tokens))
+    most_sampled = STRATEGIES[settings.strategy].most_sampled
+    if most_sampled and settings.sample_rate == Settings().sample_rate:
+        return min(sampled, most_sampled)
+    return sampled
 
 
 def _worst_first(vocabulary: Vocabulary, ids: Ids) -> Ids:

@@ -5,8 +5,6 @@ from typing import Self
 
 import numpy as np
 import torch
-from sklearn.model_selection import StratifiedKFold
-from sklearn.svm import SVC
 from torch import Tensor
 
 from glitchprober.engine.records.vocabulary import Flags, Floats
@@ -28,6 +26,8 @@ class Svm:
 
     @classmethod
     def fit(cls, inputs: Floats, failed: Flags, settings: Settings, constant: float) -> Self:
+        from sklearn.svm import SVC  # slow, and a small scan has no use for it
+
         gamma = 1 / (inputs.shape[1] * (float(inputs.var()) or 1))  # scikit-learn's "scale"
         is_wide = inputs.shape[1] > max(len(inputs), 2048)  # then one large product is far faster
         given = inputs
@@ -66,6 +66,8 @@ def cross_validated_scores(
     inputs: Floats, failed: Flags, settings: Settings, constant: float
 ) -> Floats:
     """Each row's score from an SVM that was fitted without it."""
+    from sklearn.model_selection import StratifiedKFold
+
     scores = np.empty(len(inputs), dtype=np.float32)
     folds = StratifiedKFold(FOLDS, shuffle=True, random_state=settings.seed)
     for train, test in folds.split(inputs, failed):

@@ -17,6 +17,7 @@ from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.probes.replies import Tester
 from glitchprober.engine.records import findings
 from glitchprober.engine.records.diagnosis import Cause, Checkup, Diagnosis, Finding
+from glitchprober.engine.records.probe import Probe
 from glitchprober.engine.steps import Steps
 
 CONTROL_WORDS = 10
@@ -48,7 +49,6 @@ class Examination:
         self._model, self._vocabulary = backend.model, backend.vocabulary
         self.checkup = Checkup()
         self.hijackers: list[int] = []
-        self._has_examiner = False
 
     def check_model(self, scan_anyway: bool) -> Steps[None]:
         backend, model = self._backend, self._model
@@ -76,10 +76,9 @@ class Examination:
         """Whether a failure would be the fault of the weights."""
         return not tokenizer_fit.round_trip_findings(self._model)
 
-    def check_tokens(self, confirmation: list[Tester], words: list[int]) -> Steps[Examiner]:
+    def check_tokens(self, confirmation: list[Tester], words: list[int]) -> Steps[None]:
         """`words` are common ones."""
         examiner = Examiner(self._backend, confirmation, words, self.checkup)
-        self._has_examiner = True
         yield from self._check_tests(examiner, words[:CONTROL_WORDS])
         examiner.checkup = self.checkup
         written = {answer.end_id for answer in self.checkup.answers if answer.end_id is not None}
@@ -90,31 +89,6 @@ class Examination:
         examined = yield from examiner.examine({token: [] for token in suspects})
         diagnoses |= {t: found for t, found in examined.items() if found.cause == "intrusive"}
         self._update(diagnoses=self.checkup.diagnoses | diagnoses)
-        examiner.checkup = self.checkup
-        return examiner
-
-    def notes(self) -> list[str]:
-        """What was not tested, or not as the model is."""
-        checkup, notes = self.checkup, []
-        if not self._backend.loaded:
-            notes.append(
-                "A server shows no weights, so there is no SVM, control tokens are not judged, "
-                "and causes rest on replies alone."
-            )
-        if self.hijackers:
-            notes.append("Tokens that take over every reply are suppressed in the probes.")
-        if not checkup.frequent_ids:
-            notes.append("The model cannot follow ordinary text, so no intruder was looked for.")
-        if self._model.tokenizer.chat_template and not checkup.answers:
-            notes.append("The chat template cannot be run, so there was no stop check.")
-        if not self._has_examiner:
-            return [*notes, "No confirmation probe can be used, so failures stay fragile."]
-        if not checkup.running_text_fits:
-            notes.append("The model cannot copy in running text, so only probes confirm failures.")
-        if not checkup.spelling_test_fits:
-            basis = "rest on the weights" if self._backend.loaded else "are not told apart"
-            notes.append(f"The model does not know spellings, so causes {basis}.")
-        return notes
 
     def _check_tests(self, examiner: Examiner, words: list[int]) -> Steps[None]:
         """As with a probe, a test that common words fail says nothing about tokens."""
@@ -142,3 +116,27 @@ class Examination:
             self.checkup.findings, causes, self._vocabulary, self._subject
         )
         self._reporter.update(findings=tuple(found))
+
+
+def notes_on(checkup: Checkup, backend: Backend, probes: list[Probe]) -> list[str]:
+    """What was not tested, or not as the model is."""
+    notes = []
+    if not backend.loaded:
+        notes.append(
+            "A server shows no weights, so there is no SVM, control tokens are not judged, "
+            "and causes rest on replies alone."
+        )
+    if probes[0].suppressed_ids:
+        notes.append("Tokens that take over every reply are suppressed in the probes.")
+    if not checkup.frequent_ids:
+        notes.append("The model cannot follow ordinary text, so no intruder was looked for.")
+    if backend.model.tokenizer.chat_template and not checkup.answers:
+        notes.append("The chat template cannot be run, so there was no stop check.")
+    if not probes[1:]:
+        return [*notes, "No confirmation probe can be used, so failures stay fragile."]
+    if not checkup.running_text_fits:
+        notes.append("The model cannot copy in running text, so only probes confirm failures.")
+    if not checkup.spelling_test_fits:
+        basis = "rest on the weights" if backend.loaded else "are not told apart"
+        notes.append(f"The model does not know spellings, so causes {basis}.")
+    return notes

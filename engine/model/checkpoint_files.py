@@ -1,5 +1,7 @@
 """A transformers checkpoint, with any adapter on top of it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    modeling_utils,
 )
 from transformers.models.auto import modeling_auto
 from transformers.utils.import_utils import is_kernels_available, is_triton_available
@@ -23,6 +26,7 @@ from glitchprober.engine.model.files import Files
 from glitchprober.engine.model.source import Source
 
 TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "*.model", "tekken.json", "*.tiktoken")
+READ_PLAINLY = {"backend": "pread"}
 
 
 class CheckpointFiles(Files):
@@ -63,14 +67,15 @@ class CheckpointFiles(Files):
         if self._is_dequantized(device):  # it would go by the machine's cards, not by the device
             kind = FineGrainedFP8Config if self._method == "fp8" else Mxfp4Config
             options = options | {"quantization_config": kind(dequantize=True)}
-        module, report = self._loader.from_pretrained(
-            path,
-            dtype=dtype,
-            output_loading_info=True,
-            trust_remote_code=self._trust_code,
-            local_files_only=True,
-            **options | self._options,
-        )
+        with _without_memory_maps(device):
+            module, report = self._loader.from_pretrained(
+                path,
+                dtype=dtype,
+                output_loading_info=True,
+                trust_remote_code=self._trust_code,
+                local_files_only=True,
+                **options | self._options,
+            )
         if missing := sorted(report["missing_keys"]):
             raise InputError(
                 f"{self._name} lacks weights that a causal language model needs, such as "
@@ -100,6 +105,19 @@ class CheckpointFiles(Files):
         if self._method == "fp8":
             return torch.cuda.get_device_capability(device) < (8, 9)
         return not (is_kernels_available() and is_triton_available("3.4.0"))
+
+
+@contextmanager
+def _without_memory_maps(device: torch.device) -> Iterator[None]:
+    """On a CPU, mapped files would stay in memory beside the weights that are made from them."""
+    loading: Any = modeling_utils
+    stock = loading.safe_open
+    if device.type == "cpu":
+        loading.safe_open = lambda *given, **options: stock(*given, **options | READ_PLAINLY)
+    try:
+        yield
+    finally:
+        loading.safe_open = stock
 
 
 def _without_media_ids(layer: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:

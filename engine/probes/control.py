@@ -80,9 +80,9 @@ class ControlCheck:
     def _if_fit(self, spec: ProbeSpec, needed: float) -> Steps[Tester | None]:
         try:
             decoder = self._decoder(spec)
+            return decoder if (yield from self._check(decoder, needed)).fit else None
         except InputError:
             return None  # the model cannot run this probe at all
-        return decoder if (yield from self._check(decoder, needed)).fit else None
 
     def _check(self, decoder: Tester, needed: float) -> Steps[Control]:
         # The scan's own probe gets all the words, since its rate is reported with its results.

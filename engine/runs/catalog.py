@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from glitchprober.engine.runs.folder import Run, chunk, unpack
 from glitchprober.engine.settings import OLLAMA, RESUME_SETTINGS, Settings
 from glitchprober.profiles.probe import ProbeSpec
 from glitchprober.profiles.reading import typed_path
+
+DIGEST_LENGTH = 10
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,24 @@ def run_for(model: str, revision: str, settings: Settings, probe: ProbeSpec, fre
     ]
     digest = hashlib.sha256(orjson.dumps(identity, option=orjson.OPT_SORT_KEYS)).hexdigest()
     label = re.sub(r"[^A-Za-z0-9._]+", "-", f"{Path(model).name[:48]}-{probe.name[:24]}")
-    stem = f"{label.lstrip('.-')}-{digest[:10]}"
+    stem = f"{label.lstrip('.-')}-{digest[:DIGEST_LENGTH]}"
     paths = runs_folder().glob(f"{stem}*")
     suffixes = (re.fullmatch(r"(?:-([0-9]+))?", p.name.removeprefix(stem)) for p in paths)
     latest = max((int(match[1] or 1) for match in suffixes if match), default=0)
     number = latest + 1 if fresh else latest
     return Run(runs_folder() / (f"{stem}-{number}" if number > 1 else stem))
+
+
+def run_with_checks(key: str, new: Run) -> Run | None:
+    """One whose checks a new run may take over, unless it is a fresh one of the same scan."""
+    label, digest = new.name.rsplit("-", 1)
+    if len(digest) < DIGEST_LENGTH:
+        return None
+    for run in map(Run, runs_folder().glob(f"{label}-*")):
+        with suppress(InputError):  # a damaged one
+            if run.exists() and run.manifest.checks_key == key and len(run.vocabulary):
+                return run
+    return None
 
 
 def all_runs() -> tuple[list[Run], list[str]]:

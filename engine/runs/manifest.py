@@ -51,8 +51,10 @@ class Manifest(BaseModel, frozen=True):
     confirmation: list[Probe]
     controls: list[Control]  # the scan's probe first
     checkup: Checkup | None = None  # format 1 has none
+    checks_key: str | None = None  # see detect/checks.py
     key_layers: list[int]
     hook_points: list[str]  # empty when the scan has no classifier
+    no_classifier: str | None = None  # and why, if the strategy has one
     notes: list[str]
     rows: int
     untestable: int

@@ -165,6 +165,11 @@ class Results:
         return not self.manifest.settings.server and self.subject.run is not None
 
     @property
+    def no_classifier(self) -> str | None:
+        """Why a strategy that has a classifier got none."""
+        return self.training.obstacle if self.training else self.manifest.no_classifier
+
+    @property
     def gaps(self) -> list[str]:
         """What the verdicts and findings leave out."""
         return [note for note in self.manifest.notes if not note.startswith(ABOUT_THE_SVM)]

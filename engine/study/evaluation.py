@@ -172,7 +172,7 @@ class Evaluator:
     def _costs(self, model: LanguageModel) -> Steps[list[float]]:
         truth, costs = self._truth, []
         backend = LocalBackend(model, self._job, self._scan.batch_size, truth.vocabulary)
-        decoder = backend.decoder(truth.manifest.probe)
+        decoder = backend.ready_decoder(truth.manifest.probe)
         for group in (truth.tested & ~truth.failed, truth.failed):
             ids = np.random.default_rng(0).permutation(np.flatnonzero(group))
             ids = ids[: max(TIMED_TOKENS, decoder.batching.first_pass)]

@@ -5,6 +5,7 @@ from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.widgets import Sparkline, Static
 
+from glitchprober.engine.escapes import printable
 from glitchprober.engine.runs.metrics import Confusion
 from glitchprober.engine.runs.results import ClassifierFit, Results
 from glitchprober.gp_tui.panes.pane import Pane
@@ -92,8 +93,8 @@ def _table(results: Results) -> list[Content | str]:
 def _why_none(results: Results | None) -> str:
     if results is None:
         return "No run is open. Start a scan in pane 1."
-    if results.training:
-        return f"No classifier: {results.training.obstacle}."
+    if results.no_classifier:
+        return f"No classifier: {printable(results.no_classifier)}."
     if not results.manifest.hook_points:
         return "This run has no classifier: it tests every token directly."
     return "The classifier is fitted once the sample is labelled."

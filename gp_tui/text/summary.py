@@ -88,8 +88,8 @@ def method_lines(results: Results) -> list[str]:
         *(printable(note) for note in manifest.notes if note not in results.gaps),
     ]
     aside = phrases.caveat(results.manifest)
-    if results.training and results.training.obstacle:
-        lines.append(f"No classifier: {results.training.obstacle}.")
+    if results.no_classifier:
+        lines.append(printable(f"No classifier: {results.no_classifier}."))
     for name in results.scores:
         held_out = results.held_out(name)
         if confusion := held_out or results.cross_validated(name):
@@ -121,7 +121,7 @@ def summary_json(results: Results) -> dict[str, object]:
             }
             for name in results.scores
         },
-        "no_classifier": results.training and results.training.obstacle,
+        "no_classifier": results.no_classifier,
         "notes": manifest.notes,
     }
 
