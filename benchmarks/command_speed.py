@@ -67,7 +67,7 @@ def through_the_app(run, tokens):
         print(f"  app, {name}: {time.perf_counter() - started:.2f} s", flush=True)
 
     app = Terminal(run)
-    until("opening the run", "Vocabulary")
+    until("opening the run", "What to do")
     until("then its tokens", "shown", "4")
     until("then the console", "Original", "5")
     for name, token in zip(("first answer, with loading", "next answer"), tokens, strict=False):

@@ -20,9 +20,11 @@ from transformers import AutoConfig
 
 from benchmarks import baselines
 from benchmarks.commands import measure
+from benchmarks.serving import bare_client
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
 from tests.helpers import load
+from tests.llama_cpp import LlamaServer, convert
 from tests.reference import Reference
 
 MIB = 1 << 20
@@ -47,6 +49,21 @@ def vllm_rates(python, manifest, ids):
         return dict(zip(("vLLM", "vLLM, one token"), json.load(rates), strict=True))
 
 
+def llama_cpp_rates(manifest, ids, slot_counts):
+    """Its server, with the prompt cached in each slot, asked for one token only."""
+    rates, probe = {}, manifest.probe.model_dump()
+    with tempfile.TemporaryDirectory() as folder:
+        for kind in ("F32", "F16", "Q8_0"):
+            path = convert(manifest.model, Path(folder, f"{kind}.gguf"), kind)
+            for slots in slot_counts:
+                options = "--parallel", slots, "--ctx-size", 256 * slots, "--cache-ram", 0
+                sample = random.Random(0).sample(ids, 4 * slots)
+                with LlamaServer(path, *options) as server:
+                    _, rate = bare_client(server, probe, sample, 1, slots)
+                rates[f"llama.cpp, {kind}, {slots} slots, one token"] = rate
+    return rates
+
+
 def peer_rates(manifest, ids, arguments):
     module, probe = Reference(manifest.model, attention=None).model, manifest.probe
     module.to(arguments.device, getattr(torch, manifest.dtype))
@@ -55,7 +72,10 @@ def peer_rates(manifest, ids, arguments):
         f"generate, batch {size}": baselines.generate_rate(module, probe, ids, size)
         for size in arguments.batch_sizes
     }
-    if module.config.model_type == "llama":  # generate_batch does not take every architecture
+    if arguments.llama_cpp:
+        rates |= llama_cpp_rates(manifest, ids, arguments.llama_cpp)
+    # generate_batch does not take every architecture.
+    if module.config.model_type == "llama" and probe.name == "echo":
         for size in (64, 256):
             rate = baselines.generate_batch_rate(module, probe, ids, 256, size)
             rates[f"generate_batch, one token, {size} positions a pass"] = rate
@@ -79,6 +99,7 @@ def main():
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 32, 64, 128])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--tokens", type=int, help="scan a random sample; default: all tokens")
+    parser.add_argument("--llama-cpp", nargs="+", type=int, metavar="SLOTS", help="to try it with")
     parser.add_argument("--vllm", metavar="PYTHON", help="of an environment that has vLLM")
     arguments = parser.parse_args()
     home = tempfile.TemporaryDirectory()

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from glitchprober.engine.model.forward import Forward
-from glitchprober.engine.model.kernels.onednn import store_input_major
+from glitchprober.engine.model.kernels.onednn import lay_out_weights
 from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.repair.real_text import real_texts
@@ -83,7 +83,7 @@ def make_module(shape, device, attention):
 
 def make_model(shape, device):
     module, tokenizer = make_module(shape, device, "eager"), make_tokenizer(SHAPES[shape][1])
-    store_input_major(module.requires_grad_(False))
+    lay_out_weights(module.requires_grad_(False))
     gc.freeze()  # as loading does
     forward, dtype = ReplayingForward(module, False), str(module.dtype).removeprefix("torch.")
     model = LanguageModel(module, tokenizer, dtype, module.dtype, Path(), None, forward)

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from glitchprober.engine.diagnose.backend import Backend
 from glitchprober.engine.diagnose.checkup import Examination, notes_on
+from glitchprober.engine.diagnose.examiner import Examiner
 from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.model.source import Source
 from glitchprober.engine.probes.control import ControlCheck, control_words
@@ -24,10 +25,12 @@ from glitchprober.profiles.probe import CONFIRMATION_PROBES, ProbeSpec, load_pro
 class Checks:
     decoders: list[Tester]  # the scan's probe, then those that confirm
     controls: list[Control]
-    checkup: Checkup
+    checkup: Checkup | None  # format 1 has none
+    examiner: Examiner | None
 
     def notes(self, backend: Backend) -> list[str]:
-        return notes_on(self.checkup, backend, [decoder.probe for decoder in self.decoders])
+        probes = [decoder.probe for decoder in self.decoders]
+        return notes_on(self.checkup, backend, probes) if self.checkup else []
 
 
 def checks_key(source: Source, dtype: str, settings: Settings, spec: ProbeSpec) -> str:
@@ -40,7 +43,11 @@ def checks_key(source: Source, dtype: str, settings: Settings, spec: ProbeSpec) 
 def stored_checks(run: Run, backend: Backend) -> Checks:
     manifest = run.manifest
     decoders = list(map(backend.decoder, manifest.probes))
-    return Checks(decoders, manifest.controls, manifest.checkup or Checkup())
+    examiner = None
+    if manifest.checkup and manifest.confirmation:
+        words = control_words(backend.vocabulary)
+        examiner = Examiner(backend, decoders[1:], words, manifest.checkup)
+    return Checks(decoders, manifest.controls, manifest.checkup, examiner)
 
 
 def make_checks(
@@ -55,9 +62,10 @@ def make_checks(
 
     check = ControlCheck(backend.vocabulary, decoder_for, reporter)
     decoder = yield from check.main_probe(spec, required=not settings.skip_control)
-    confirmation = []
+    confirmation, examiner = [], None
     if examination.can_judge:
         confirmation = yield from check.confirmation_probes(spec)
     if confirmation:
-        yield from examination.check_tokens(confirmation, control_words(backend.vocabulary))
-    return Checks([decoder, *confirmation], check.controls, examination.checkup)
+        words = control_words(backend.vocabulary)
+        examiner = yield from examination.check_tokens(confirmation, words)
+    return Checks([decoder, *confirmation], check.controls, examination.checkup, examiner)

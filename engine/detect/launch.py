@@ -12,13 +12,11 @@ from glitchprober.engine.detect.screening import Screening
 from glitchprober.engine.detect.strategies import STRATEGIES, chosen_ids, plan_blocks
 from glitchprober.engine.diagnose.backend import Backend
 from glitchprober.engine.diagnose.checkup import warm_up
-from glitchprober.engine.diagnose.examiner import Examiner
 from glitchprober.engine.jobs.job import Job
 from glitchprober.engine.model.hook_points import HookPoints
 from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.source import Source
 from glitchprober.engine.model.tokens import read_vocabulary
-from glitchprober.engine.probes.control import control_words
 from glitchprober.engine.probes.prompts import encode_head
 from glitchprober.engine.records.findings import Subject
 from glitchprober.engine.records.vocabulary import Vocabulary
@@ -120,10 +118,7 @@ def stored_scan(
 def _scan(run: Run, backend: Backend, checks: Checks, points: HookPoints | None, job: Job) -> Scan:
     manifest, model = run.manifest, backend.loaded
     decoder, *confirmation = checks.decoders
-    examiner = screening = None
-    if manifest.checkup and confirmation:
-        words = control_words(backend.vocabulary)
-        examiner = Examiner(backend, confirmation, words, manifest.checkup)
+    screening = None
     if model:
         model.forward.check(manifest.probe.head_ids, manifest.probe.longest)
     job.update(forward=model.forward.path if model else manifest.forward)
@@ -132,4 +127,4 @@ def _scan(run: Run, backend: Backend, checks: Checks, points: HookPoints | None,
         views = ["last"] if paper_only else ["last", "token"]
         reader = FeatureReader(points, manifest.hook_points, views, manifest.probe)
         screening = Screening(run, reader, model.device)
-    return Scan(run, backend, decoder, confirmation, examiner, screening, job)
+    return Scan(run, backend, decoder, confirmation, checks.examiner, screening, job)

@@ -76,7 +76,7 @@ class Examination:
         """Whether a failure would be the fault of the weights."""
         return not tokenizer_fit.round_trip_findings(self._model)
 
-    def check_tokens(self, confirmation: list[Tester], words: list[int]) -> Steps[None]:
+    def check_tokens(self, confirmation: list[Tester], words: list[int]) -> Steps[Examiner]:
         """`words` are common ones."""
         examiner = Examiner(self._backend, confirmation, words, self.checkup)
         yield from self._check_tests(examiner, words[:CONTROL_WORDS])
@@ -89,6 +89,8 @@ class Examination:
         examined = yield from examiner.examine({token: [] for token in suspects})
         diagnoses |= {t: found for t, found in examined.items() if found.cause == "intrusive"}
         self._update(diagnoses=self.checkup.diagnoses | diagnoses)
+        examiner.checkup = self.checkup
+        return examiner
 
     def _check_tests(self, examiner: Examiner, words: list[int]) -> Steps[None]:
         """As with a probe, a test that common words fail says nothing about tokens."""

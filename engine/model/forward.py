@@ -67,9 +67,9 @@ class Forward:
         """Compares each path with the stock model's pass over `head_ids` and `rest` [rows, length].
 
         These should be as long as anything the scan will run, so that a sliding window shows.
+        The last row is compared: the others are there to be mixed up with it.
         """
-        head = torch.tensor(head_ids, device=rest.device).expand(len(rest), -1)
-        whole = torch.cat([head, rest], dim=1)
+        whole = torch.cat([rest.new_tensor([head_ids]), rest[-1:]], dim=1)
         with self.kernels.turned_off():
             expected = self._model(input_ids=whole, use_cache=False, logits_to_keep=1).logits[:, -1]
         require_finite(expected.amax(-1))
@@ -94,7 +94,8 @@ class Forward:
         self, path: PathName, head_ids: list[int], rest: Tensor, expected: Tensor
     ) -> str | None:
         try:
-            error = _relative_error(_decode(PATHS[path](self._model, head_ids), rest), expected)
+            logits = _decode(PATHS[path](self._model, head_ids), rest)
+            error = _relative_error(logits[-1:], expected)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # an architecture can reject a path in any way

@@ -15,7 +15,7 @@ from glitchprober.engine.model.checkpoint_files import CheckpointFiles
 from glitchprober.engine.model.download import download
 from glitchprober.engine.model.files import Files, explained
 from glitchprober.engine.model.forward import Forward
-from glitchprober.engine.model.kernels.onednn import store_input_major
+from glitchprober.engine.model.kernels.onednn import lay_out_weights
 from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.source import Source
 from glitchprober.engine.settings import DtypeName, Settings, parse_size
@@ -68,7 +68,7 @@ def _load(
         raise InputError(f"{source.name} does not fit on these cards. Free some of their memory.")
     module.eval().requires_grad_(False)
     non_finite_ids = replace_non_finite_rows(module)
-    store_input_major(module)
+    lay_out_weights(module)
     forward = Forward(module, settings.stock_kernels)
     gc.freeze()  # each sweep over the libraries' million objects would stall all threads for 0.5 s
     stored_dtype = files.stored_dtype or torch.float32

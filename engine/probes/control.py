@@ -85,8 +85,7 @@ class ControlCheck:
             return None  # the model cannot run this probe at all
 
     def _check(self, decoder: Tester, needed: float) -> Steps[Control]:
-        # The scan's own probe gets all the words, since its rate is reported with its results.
-        first = self._words[::FIRST_EVERY] if self.controls else self._words
+        first = self._words[::FIRST_EVERY]
         outcomes = yield from decoder.test(first)
         if len(first) < FEWEST_WORDS or not all(outcome.passed for outcome in outcomes.values()):
             outcomes |= yield from decoder.test([t for t in self._words if t not in outcomes])

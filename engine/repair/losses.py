@@ -16,7 +16,7 @@ from glitchprober.engine.runs.scorecards import Harm
 from glitchprober.engine.steps import Steps
 from glitchprober.profiles.probe import SLOT, ProbeSpec
 
-WINDOWS, WINDOW_TOKENS = 12, 96  # of each text
+WINDOWS, FEWER_WINDOWS, WINDOW_TOKENS = 12, 3, 96  # of each text
 OCCURRENCES, LEAD_IN = 150, 20
 POSITIONS = 768  # in one pass
 
@@ -30,16 +30,21 @@ class Sample:
     occurrences: list[list[int]]
 
 
-def samples(setup: RepairSetup, texts: dict[str, list[str]], ids: list[int]) -> dict[str, Sample]:
-    """Each text plain, and all of them together inside the chat template."""
+def samples(
+    setup: RepairSetup, texts: dict[str, list[str]], ids: list[int], changes_all_text: bool
+) -> dict[str, Sample]:
+    """Each text plain, and all of them together inside the chat template. A text without the
+    tokens loses only the probability that they take, for which fewer passages do."""
     random, found = np.random.default_rng(0), {}
     for name, pieces in texts.items():
         stream = Stream.of(setup.model, pieces)
         if len(stream.ids) <= WINDOW_TOKENS:
             continue  # some builds of Python ship no source
         starts = random.integers(len(stream.ids) - WINDOW_TOKENS, size=WINDOWS)
-        passages = stream.around(starts, 0, WINDOW_TOKENS - 1).tolist()
         places = random.permutation(np.flatnonzero(np.isin(stream.ids, ids)))[:OCCURRENCES]
+        if not len(places) and not changes_all_text:
+            starts = starts[:FEWER_WINDOWS]
+        passages = stream.around(starts, 0, WINDOW_TOKENS - 1).tolist()
         found[name] = Sample(
             setup.text_start,
             decode(setup.model.tokenizer, passages),

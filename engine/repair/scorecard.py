@@ -15,7 +15,7 @@ from glitchprober.engine.runs.fixes import Repair
 from glitchprober.engine.runs.scorecards import Harm, LeftAlone, PassRates, Scorecard
 from glitchprober.engine.steps import Steps
 
-NORMAL_TOKENS = 200
+NORMAL_TOKENS, FEWEST_COMPARED = 200, 50
 
 
 def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecard]:
@@ -27,14 +27,16 @@ def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecar
     random = np.random.default_rng(method.settings.seed + 1)
     normal = random.permutation(np.flatnonzero(results.verdicts == Verdict.normal))
     normal_ids = normal[:NORMAL_TOKENS].tolist()
+    to_compare = normal_ids[: max(FEWEST_COMPARED, len(patched))]  # on the held-out probes
     probes = manifest.probes
-    samples = losses.samples(setup, real_texts("score"), patch.ids)
+    changes_all_text = method.settings.always_on or method.settings.method == "finetune"
+    samples = losses.samples(setup, real_texts("score"), patch.ids, changes_all_text)
     parts = len(probes) + len(samples)
 
     held_out, repair_rate = [], None
     for number, probe in enumerate(probes):
         setup.job.stage("score", number, parts)
-        before = yield from _original(setup, probe, patched + normal_ids)
+        before = yield from _original(setup, probe, patched + to_compare)
         after = yield from _passing(setup, probe, targets, patch)
         if probe is manifest.probe:
             repair_rate = _share(after, targets)
@@ -44,7 +46,7 @@ def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecar
                     probe=probe.name,
                     before=_share(before, patched) or 0,
                     after=_share(after, patched) or 0,
-                    normal=_share(before, normal_ids) or 0,
+                    normal=_share(before, to_compare),
                     after_all=_share(after, targets) or 0,
                     after_undertrained=_share(after, [t for t in targets if undertrained[t]]),
                 )

@@ -40,7 +40,7 @@ class PassRates(BaseModel, frozen=True):
     probe: str
     before: float
     after: float
-    normal: float
+    normal: float | None
     after_all: float  # of all tokens that were to be repaired, those left alone included
     after_undertrained: float | None  # likewise, of the under-trained ones among them
 

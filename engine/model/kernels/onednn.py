@@ -14,6 +14,9 @@ from transformers.activations import SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
 IS_USABLE = torch.backends.mkldnn.is_available() and "AVX" in get_cpu_capability()
+HAS_AVX512 = get_cpu_capability() == "AVX512"
+# Without it, torch's own product is faster from so many positions on, and up to so many outputs.
+LEAST_FOR_MKL, WIDEST_FOR_MKL = 512, 16384
 LEAST_CONVOLVED = 64  # positions, under which the call costs more than it saves
 PACKED_FOR = 128  # positions; a hint, and any number works
 
@@ -29,14 +32,16 @@ def forward_for(module: nn.Module) -> Callable[[Tensor], Tensor] | None:
     return None
 
 
-def store_input_major(model: nn.Module) -> None:
-    """The same values, laid out so that oneDNN reads them without transposing."""
+def lay_out_weights(model: nn.Module) -> None:
+    """The same values, in the order in which this processor's kernels read them fastest."""
     looked_up = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
     for layer in model.modules():
-        if type(layer) is not nn.Linear or id(layer.weight) in looked_up:
+        if type(layer) not in (nn.Linear, Conv1D) or id(layer.weight) in looked_up:
             continue
-        if _suits_onednn(layer.weight):
-            layer.weight.data = layer.weight.data.T.contiguous().T
+        weight = layer.get_parameter("weight")
+        is_input_major = isinstance(layer, Conv1D)
+        if _suits_onednn(weight) and is_input_major != HAS_AVX512:
+            weight.data = weight.data.T.contiguous().T
 
 
 def forget_rounded_copies(model: nn.Module) -> None:
@@ -89,6 +94,8 @@ def gated(mlp: Any, inputs: Tensor) -> Tensor | None:
         or not _suits_onednn(up.weight)
     ):
         return None
+    if _suits_mkl(inputs, up.weight):
+        return nn.functional.silu(gate(inputs), inplace=True).mul_(up(inputs))
     fused = torch.ops.mkldnn._linear_pointwise
     opening = fused(inputs, gate.weight, gate.bias, "swish", [], "")
     hidden: Tensor = fused.binary(inputs, opening, up.weight, up.bias, "mul")
@@ -119,8 +126,13 @@ def by_head(inputs: Tensor, weights: Tensor) -> Tensor:
 
 
 def _suits_onednn(weight: Tensor) -> bool:
-    """torch sends float32 products to MKL, which leaves half of an AMD core's vector unit idle."""
+    """torch sends float32 products to MKL, which does not use an AMD core's AVX-512."""
     return IS_USABLE and weight.is_cpu and weight.dtype == torch.float32
+
+
+def _suits_mkl(inputs: Tensor, weight: Tensor) -> bool:
+    is_large = inputs.numel() >= LEAST_FOR_MKL * inputs.shape[-1]
+    return is_large and len(weight) <= WIDEST_FOR_MKL and not HAS_AVX512
 
 
 def _matrix(module: Any) -> Tensor:
@@ -148,6 +160,8 @@ def _frozen_linear(inputs: Tensor, weights: tuple[Tensor, Tensor], bias: Tensor 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     kernel: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise
     if weight.dtype != torch.bfloat16:
+        if _suits_mkl(inputs, weight):
+            return nn.functional.linear(inputs, weight, bias)
         return kernel(inputs, weight, bias, "none", [], "")
     # The bias stays exact, since it may be far larger than the product.
     outputs = kernel(inputs.bfloat16(), weight, None, "none", [], "").float()

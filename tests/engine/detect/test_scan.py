@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from glitchprober.engine.detect import launch
 from glitchprober.engine.model.shared_head import SharedRows
 from glitchprober.engine.runs.folder import Run
 from tests import tiny
@@ -158,3 +159,23 @@ def test_running_out_of_memory_halves_the_batch(cli, copier, finished_run, monke
     monkeypatch.setattr(SharedRows, "advance", cramped)
     rows = cli.rows(cli.json("scan", copier.folder)["run"])
     assert column(rows, "verdict") == column(cli.rows(finished_run), "verdict")
+
+
+def test_a_scan_takes_over_the_checks_of_the_same_weights_alone(
+    cli, copier, own_copier, monkeypatch
+):
+    made, make = [], launch.make_checks
+    monkeypatch.setattr(launch, "make_checks", lambda *given: made.append(1) or make(*given))
+
+    def scan(*options):
+        made.clear()
+        summary = cli.json("scan", own_copier, "--ids", *options)
+        return bool(made), [summary[key] for key in ("findings", "control", "counts", "notes")]
+
+    ids = f"{copier.untrained[0]},300-310"
+    assert scan("300")[0]
+    (was_checked, lent), (is_checked, own) = scan(ids), scan(ids, "--fresh")
+    assert (was_checked, is_checked, lent) == (False, True, own)
+    assert scan("300", "--dtype", "bfloat16")[0]
+    change_weights(own_copier, lambda weights: weights[EMBEDDINGS][300].zero_())
+    assert scan("301")[0]

@@ -69,10 +69,10 @@ def test_a_model_on_two_devices_is_scanned_and_fixed(
     """The CPU stands in for a second card."""
     places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu", "model.rotary_emb": "cpu"}
     places |= {"model.layers.1": 0, "model.norm": 0, "lm_head": 0}
-    speed_up = loading.store_input_major
+    speed_up = loading.lay_out_weights
     monkeypatch.setattr(
         loading,
-        "store_input_major",
+        "lay_out_weights",
         lambda module: speed_up(dispatch_model(module, places, main_device="cpu")),
     )
     run = cli.json("scan", copier.folder, *SMALL_BLOCKS, "--fresh", "--device", "cpu")
