@@ -94,11 +94,12 @@ class RowHints(NoHints):
 
     @cached_property
     def _centre(self) -> tuple[Tensor, Tensor]:
-        """The mean input row, and each row's distance from it: infinite where it is no token."""
+        """The mean input row, and each row's distance from it: infinite where it has no text."""
         chunks = self._model.embeddings.split(CHUNK_ROWS)
         mean = torch.stack([chunk.float().sum(0) for chunk in chunks]).sum(0) / self._model.rows
         lengths = torch.cat([(chunk - mean).norm(dim=1) for chunk in chunks])
-        lengths[[t for t, why in self._vocabulary.reasons.items() if why == "padding"]] = torch.inf
+        reasons = self._vocabulary.reasons
+        lengths[[t for t in reasons if reasons[t] in ("padding", "partial-utf8")]] = torch.inf
         return mean, lengths.clamp(min=1e-3 * float(lengths.median()) + 1e-12)
 
     @cached_property

@@ -122,7 +122,7 @@ def free_name(stem: str, ending: str) -> Path:
 def next_steps(results: Results) -> list[str]:
     """Commands stand in backticks."""
     run, steps = shlex.quote(results.run.name), []
-    if results.state != "finished":
+    if len(results.labelled) < len(results.manifest.blocks):
         steps.append(f"Finish the scan: `glitchprober resume {run}`")
     token = token_to_try(results)
     if token is None:

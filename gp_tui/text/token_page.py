@@ -79,7 +79,7 @@ def _rows(results: Results, token: int) -> str:
         return ""
     look = "untrained" if vocabulary.looks_untrained[token] else "trained"
     text = f"Its embedding looks {look}: {own:.2g} where the median token has 1, "
-    text += f"and {(vocabulary.indicator > own).mean():.1%} have more."
+    text += f"and {(vocabulary.indicator < own).sum():,} of {len(vocabulary):,} rows have less."
     if vocabulary.output_looks_untrained[token] and not vocabulary.looks_untrained[token]:
         text += " Its output row looks untrained."
     if vocabulary.unreachable[token]:

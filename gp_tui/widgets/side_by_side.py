@@ -26,13 +26,9 @@ def _column(answer: Answer, side: str, other: str) -> list[Content]:
     lines = [_marked(own.reply, getattr(answer, other).reply) + styled(ending(own), MUTED)]
     passes = {answer.probe: own.passed}
     passes |= {probe.name: getattr(probe, side) for probe in answer.confirmation}
-    marks = [
-        styled(f"{printable(name)} ", MUTED) + mark(passed)
-        for name, passed in passes.items()
-        if passed is not None
-    ]
-    if marks:
-        lines.append(Content(" ").join(marks))
+    for outcome in (False, True):
+        if names := [name for name, passed in passes.items() if passed is outcome]:
+            lines.append(mark(outcome) + styled(printable(f" {', '.join(names)}"), MUTED))
     for sentence in answer.sentences:
         reply = _marked(getattr(sentence, side), getattr(sentence, other))
         lines += [Content(), styled(visible(sentence.text), MUTED) + reply]

@@ -175,7 +175,7 @@ async def test_the_settings_form_checks_values_and_passes_them_on(copier):
 async def test_a_crash_in_the_engine_opens_a_dialog_and_the_run_continues(
     copier, home, monkeypatch
 ):
-    async with opened() as screen:
+    async with opened(typed=SMALL_BLOCKS) as screen:
         with monkeypatch.context() as patch:
             patch.setattr(
                 "glitchprober.engine.detect.classifier.Classifier.start", lambda self: 1 / 0

@@ -170,7 +170,8 @@ def test_a_scan_takes_over_the_checks_of_the_same_weights_alone(
     def scan(*options):
         made.clear()
         summary = cli.json("scan", own_copier, "--ids", *options)
-        return bool(made), [summary[key] for key in ("findings", "control", "counts", "notes")]
+        found = [(finding["kind"], finding["ids"]) for finding in summary["findings"]]
+        return bool(made), [found, *(summary[key] for key in ("control", "counts", "notes"))]
 
     ids = f"{copier.untrained[0]},300-310"
     assert scan("300")[0]

@@ -30,7 +30,8 @@ def test_broken_tokens_are_the_default_of_the_other_commands(cli, copier, finish
 
 def test_an_untrained_chat_marker_is_an_error_that_leads_the_summary(cli, own_copier):
     change_weights(own_copier, lambda weights: weights[EMBEDDINGS][1].zero_())
-    first_line = cli("scan", own_copier).out.splitlines()[0]
+    conclusion, first_line, *_ = cli("scan", own_copier).out.splitlines()
+    assert conclusion == "own-copier is in trouble: its chat template uses broken tokens."
     assert first_line.startswith("error (template-untrained)") and "<|turn|>" in first_line
     marker = cli.rows(own_copier)[1]
     assert (marker["verdict"], marker["cause"]) == ("untestable", "untrained")

@@ -123,7 +123,7 @@ def test_a_sentence_is_tokenized_and_near_entries_are_offered(cli, gpt2_run):
     out = cli("try", gpt2_run, "solidgoldmagikarp").out
     assert 'tokens: "solid"' in out and 'Nearest entries: " SolidGoldMagikarp"' in out
     out = cli("try", gpt2_run, "Ask TheNitrome now", "--method", "split").out
-    assert '"Ask" " TheNitrome"[glitch] " now"' in out
+    assert "Ask« TheNitrome» now" in out and "goes on from it" in out and "FAIL" not in out
     assert '" TheNitrome" is left alone (a token that stays is merged from it: id 42090)' in out
 
 

@@ -19,6 +19,8 @@ PROCESSES.set_forkserver_preload(
         "glitchprober.engine.repair.fixing",
         "glitchprober.engine.distributed.leader",
         "glitchprober.engine.detect.launch",
+        "sklearn.svm",
+        "transformer_lens.factories.architecture_adapter_factory",
     ]
 )
 

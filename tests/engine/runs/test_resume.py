@@ -100,7 +100,7 @@ def test_the_same_command_follows_a_running_scan_which_outlives_a_hang_up(cli, c
 
 def interrupt(cli, monkeypatch, *command):
     with monkeypatch.context() as patch:
-        fail_at_write(patch, 4)
+        fail_at_write(patch, 2)
         assert cli(*command).code == 3
     return Path(cli.json("runs")[0]["run"])
 
@@ -121,7 +121,7 @@ def test_a_resume_uses_the_stored_prompt(cli, own_copier, monkeypatch):
     (own_copier / "chat_template.jinja").write_text(clock)
     command = ("scan", own_copier, "--probe", "paper", "--skip-control")
     stored = Run(interrupt(cli, monkeypatch, *command)).manifest.probe.head_ids
-    monkeypatch.setattr("glitchprober.engine.detect.launch.compile_probe", None)
+    monkeypatch.setattr("glitchprober.engine.detect.checks.compile_probe", None)
     assert cli.json(*command)["probe"]["head_ids"] == stored
 
 
