@@ -33,7 +33,7 @@ def scan(model: str | Source, settings: Settings, fresh: bool, job: Job) -> Step
     if server and run.exists() and not (yield from server.is_as_scanned(Results(run))):
         job.note(f"The server no longer answers as in {run.name}, so this is a new run.")
         run = catalog.run_for(source.name, source.revision, settings, spec, fresh=True)
-    yield from scan_or_follow(run, source, settings, spec, server, job)
+    yield from scan_or_follow(run, source, settings, spec, server, job, fresh)
     return run
 
 
@@ -44,6 +44,7 @@ def scan_or_follow(
     spec: ProbeSpec | None,
     server: "Backend | None",
     job: Job,
+    fresh: bool = False,
 ) -> Steps[None]:
     """`spec` is the probe to begin with, if the run does not exist yet."""
     if run.exists() and catalog.scan_is_complete(run):
@@ -60,7 +61,7 @@ def scan_or_follow(
 
     with workers_for(source, settings, job.has_torchrun_helpers) as workers:
         if spec and not run.exists():
-            yield from launch.begin_scan(run, source, settings, spec, server, workers, job)
+            yield from launch.begin_scan(run, source, settings, spec, server, workers, job, fresh)
         else:
             yield from launch.continue_scan(run, settings, server, workers, job)
 

@@ -36,6 +36,7 @@ def begin_scan(
     server: Backend | None,
     workers: Workers,
     job: Job,
+    fresh: bool,
 ) -> Steps[None]:
     backend, model, key, lender = server, None, None, None
     if backend is None:
@@ -43,7 +44,7 @@ def begin_scan(
         job.stage("checkup")
         yield
         key = checks_key(source, model.dtype, settings, spec)
-        lender = catalog.run_with_checks(key, run)
+        lender = None if fresh else catalog.run_with_checks(key, run)
         vocabulary = lender.vocabulary if lender else _warm_up(model, job)
         backend = LocalBackend(model, job, settings.batch_size, vocabulary)
     job.stage("checkup")

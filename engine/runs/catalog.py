@@ -20,8 +20,6 @@ from glitchprober.engine.settings import OLLAMA, RESUME_SETTINGS, Settings
 from glitchprober.profiles.probe import ProbeSpec
 from glitchprober.profiles.reading import typed_path
 
-DIGEST_LENGTH = 10
-
 
 @dataclass(frozen=True)
 class Overview:
@@ -45,7 +43,7 @@ def run_for(model: str, revision: str, settings: Settings, probe: ProbeSpec, fre
     ]
     digest = hashlib.sha256(orjson.dumps(identity, option=orjson.OPT_SORT_KEYS)).hexdigest()
     label = re.sub(r"[^A-Za-z0-9._]+", "-", f"{Path(model).name[:48]}-{probe.name[:24]}")
-    stem = f"{label.lstrip('.-')}-{digest[:DIGEST_LENGTH]}"
+    stem = f"{label.lstrip('.-')}-{digest[:10]}"
     paths = runs_folder().glob(f"{stem}*")
     suffixes = (re.fullmatch(r"(?:-([0-9]+))?", p.name.removeprefix(stem)) for p in paths)
     latest = max((int(match[1] or 1) for match in suffixes if match), default=0)
@@ -54,10 +52,8 @@ def run_for(model: str, revision: str, settings: Settings, probe: ProbeSpec, fre
 
 
 def run_with_checks(key: str, new: Run) -> Run | None:
-    """One whose checks a new run may take over, unless it is a fresh one of the same scan."""
-    label, digest = new.name.rsplit("-", 1)
-    if len(digest) < DIGEST_LENGTH:
-        return None
+    """One whose checks the new run may take over."""
+    label = new.name.rpartition("-")[0]
     for run in map(Run, runs_folder().glob(f"{label}-*")):
         with suppress(InputError):  # a damaged one
             if run.exists() and run.manifest.checks_key == key and len(run.vocabulary):
@@ -109,6 +105,7 @@ def best_first(runs: list[Run]) -> list[Run]:
         return (
             len(runs) > 1 and not scan_is_complete(run),
             not _is_whole_scan(run),
+            settings.ids is not None and not _is_whole_scan(run),  # such as `doctor` makes
             settings.server is not None,
             settings.probe != default.probe,
             settings.dtype != default.dtype,

@@ -1,6 +1,7 @@
 """The command line. Each command parses, calls the engine, and prints."""
 
 import difflib
+import gc
 import io
 import logging
 import os
@@ -92,6 +93,7 @@ for name, command in COMMANDS.items():
 def main() -> None:
     # The libraries' warnings and progress bars would be written over ours.
     logging.disable(logging.WARNING)
+    gc.set_threshold(100_000)  # importing torch otherwise sets off a second of collections
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     for stream in (sys.stdout, sys.stderr):  # its encoding may lack a token's characters
         if isinstance(stream, io.TextIOWrapper):

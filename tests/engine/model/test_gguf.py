@@ -11,9 +11,13 @@ import pytest
 import torch
 from sentencepiece import SentencePieceProcessor
 
+from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.model.gguf.file import GgufFile
 from glitchprober.engine.model.gguf.tokenizer import SPLITTINGS, read_tokenizer
 from glitchprober.engine.model.source import models_at_hand
+from glitchprober.engine.repair.embedding.patch import NewRows
+from glitchprober.engine.repair.saving.gguf_file import write_gguf
+from glitchprober.engine.steps import finish
 from tests import tiny
 from tests.helpers import change_weights, load
 from tests.llama_cpp import LlamaServer, convert, needs_llama_cpp, quantize
@@ -234,3 +238,17 @@ def test_llama_cpp_repeats_a_token_once_its_file_is_repaired(
             np.testing.assert_allclose(*others, atol=np.abs(rows[0]).max() / 200 * (kind == "Q6_K"))
         elif was.name != "output.weight":
             assert (was.name, was.data.tobytes()) == (now.name, now.data.tobytes())
+
+
+@needs_llama_cpp
+def test_a_tied_file_gains_an_output_matrix_that_llama_cpp_uses(tokenizer, tmp_path):
+    tiny.random_model(tmp_path, tokenizer, tie_word_embeddings=True, initializer_range=0.2)
+    source, saved = convert(tmp_path, tmp_path / "tied.gguf", "Q8_0"), tmp_path / "parted.gguf"
+    prompt, model = list(range(300, 310)), load(source, device="cpu")
+    state = model.module.model(torch.tensor([prompt])).last_hidden_state[0, -1]
+    none, raised = NewRows.of({}, len(state)), NewRows.of({400: state.numpy()}, len(state))
+    finish(write_gguf(GgufFile(source), none, raised, saved, Reporter()))
+    assert torch.equal(load(saved, device="cpu").embeddings, model.embeddings)
+    for path in (source, saved):
+        with LlamaServer(path) as server:
+            assert (server.complete([prompt], 1)[0]["tokens"] == [400]) == (path == saved)
