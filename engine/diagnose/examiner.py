@@ -14,6 +14,7 @@ from glitchprober.engine.steps import Steps
 # For a row that looks like noise: its slope, reading and writing together. Noise has 0 ± 2.5.
 TRAINED_ABOVE = 7.0
 FILLERS = 24
+MOST_DESCRIBED = 64  # broken tokens of a block whose neighbours are stored; others are on demand
 
 Evidence = dict[int, list[Outcome]]  # for each token, its outcome in each probe so far
 
@@ -72,7 +73,7 @@ class Examiner:
             broken += [t for t in twins if t != max(twins[t], key=knows.__getitem__)]
 
         causes = {t: self._cause(t, t in noisy, reading.get(t), writing.get(t)) for t in broken}
-        likenesses = self.likenesses.of(list(causes))
+        likenesses = self.likenesses.of(list(causes)[:MOST_DESCRIBED])
         return known | {
             token: Diagnosis(
                 cause=causes.get(token),
