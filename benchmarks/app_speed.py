@@ -61,6 +61,8 @@ def keys_during_a_scan(folder):
     stand_in.make_tokenizer(256_000).save_pretrained(folder)
     app, seconds = Terminal(folder, "--skip-control", "--block-size", "2048"), []
     app.shows("Screening")
+    app.type("4")
+    app.shows("shown")
     for key, answer in KEYS * 4:
         time.sleep(0.2)
         started, since = time.perf_counter(), len(app.output)

@@ -64,7 +64,7 @@ def measure(name, shape, peers=False, max_memory=None, repair=0):
 
     def scan(job):
         job.own(run)
-        yield from launch.begin_scan(run, source, settings, spec, Workers(), job)
+        yield from launch.begin_scan(run, source, settings, spec, None, Workers(), job, fresh=True)
 
     seconds, stages = run_job(scheduler, scan)
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else 0
