@@ -9,6 +9,7 @@ from glitchprober.engine.commands.existing import Typed, execution_settings
 from glitchprober.engine.commands.in_memory import with_model
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.job import Job
+from glitchprober.engine.jobs.model_cache import source_of
 from glitchprober.engine.model.source import InMemory, Source, is_at_hand
 from glitchprober.engine.records.drift import Drift
 from glitchprober.engine.runs.comparison import Comparison, drift_record
@@ -39,7 +40,7 @@ def add_drift(
         if run.manifest.settings.server:
             comparison.why_no_drift = "A server shows no weights."
             return
-        if not given and not is_at_hand(Source(run.manifest.model, run.manifest.revision)):
+        if not given and not is_at_hand(source_of(run)):
             comparison.why_no_drift = f"The weights of {run.manifest.model} are not at hand."
             return
     job.stage("load")

@@ -6,7 +6,7 @@ from glitchprober.engine.commands.scan import scan, scan_or_follow
 from glitchprober.engine.commands.served import server_of
 from glitchprober.engine.errors import InputError
 from glitchprober.engine.jobs.job import Job
-from glitchprober.engine.model.source import Source
+from glitchprober.engine.jobs.model_cache import source_of
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.fixes import PendingFix
 from glitchprober.engine.runs.folder import Run
@@ -26,7 +26,7 @@ def resume(run: Run, execution: Typed, job: Job) -> Steps[None]:
     else:
         if run.pending_fix.exists():  # a damaged one; `fix` still finds its blocks
             run.pending_fix.unlink()
-        source = Source(run.manifest.model, run.manifest.revision)
+        source = source_of(run)
         server = None
         if settings.server and not (run.is_locked() or catalog.scan_is_complete(run)):
             server = yield from server_of(run, settings, job, is_typed="server" in execution)

@@ -3,6 +3,7 @@
 import shlex
 
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.jobs.model_cache import source_of
 from glitchprober.engine.model.source import Source, has_same_files, present_revision, resolve
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.folder import Run
@@ -47,7 +48,7 @@ def present_runs(model: str) -> list[Run]:
     present = [run for run in served if run.manifest.revision == served[0].manifest.revision]
     if local:
         now = Source(name, present_revision(name) or local[0].manifest.revision)
-        present += [run for run in local if has_same_files(_source_of(run), now)]
+        present += [run for run in local if has_same_files(source_of(run), now)]
     if not present:
         raise InputError(
             f"{name} has changed since it was scanned. Scan it anew (glitchprober scan {name}), "
@@ -60,15 +61,11 @@ def find_source(model: str) -> Steps[Source]:
     """The model as it is now, under the commit of its runs if that has the same files."""
     source = yield from resolve(model)
     runs = catalog.all_runs()[0] if source.is_on_hub else []
-    scanned = [_source_of(run) for run in runs if run.manifest.model == source.name]
+    scanned = [source_of(run) for run in runs if run.manifest.model == source.name]
     if source in scanned:
         return source
     same = (earlier for earlier in dict.fromkeys(scanned) if has_same_files(earlier, source))
     return (yield from result_of(in_background(lambda: next(same, source))))
-
-
-def _source_of(run: Run) -> Source:
-    return Source(run.manifest.model, run.manifest.revision)
 
 
 def _named_or_all(text: str) -> list[Run]:

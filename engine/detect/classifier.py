@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from glitchprober.engine.detect.screening import Screening, as_tensors
-from glitchprober.engine.detect.strategies import STRATEGIES
+from glitchprober.engine.detect.strategies import STRATEGIES, sample_obstacle
 from glitchprober.engine.detect.svm import FOLDS, Svm, cross_validated_scores, screening_threshold
 from glitchprober.engine.records.vocabulary import Flags, Floats
 from glitchprober.engine.runs.folder import Arrays, chunk, pack
@@ -139,8 +139,8 @@ class Classifier:
 
 def obstacle_to_fitting(failed: Flags, components: int) -> str | None:
     """Why no SVM can be fitted on a sample with these labels."""
-    if len(failed) <= components:
-        return f"the sample of {len(failed)} is too small for {components} PCA components"
+    if obstacle := sample_obstacle(len(failed), components):
+        return obstacle
     for count, outcome in ((failed.sum(), "failed"), ((~failed).sum(), "passed")):
         if count < FOLDS:
             return f"{count} of the {len(failed)} sampled tokens {outcome}, and it takes {FOLDS}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from glitchprober.engine.detect.features import available_features
-from glitchprober.engine.detect.strategies import STRATEGIES, sample_size
+from glitchprober.engine.detect.strategies import STRATEGIES, sample_obstacle, sample_size
 from glitchprober.engine.model.hook_points import HookPoints
 from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.settings import KIND_NAMES, Settings, expand_ranges
@@ -26,9 +26,8 @@ def choose_features(model: LanguageModel, settings: Settings, tokens: int) -> Fe
         layers = expand_ranges(settings.key_layers, depth, "key_layers")
     if not STRATEGIES[settings.strategy].feature_sets or not tokens:
         return Features(layers)
-    sampled = sample_size(tokens, settings)
-    if sampled <= settings.components:  # said here, since TransformerLens takes seconds to import
-        obstacle = f"the sample of {sampled} is too small for {settings.components} PCA components"
+    # Said here, since TransformerLens takes seconds to import.
+    if obstacle := sample_obstacle(sample_size(tokens, settings), settings.components):
         return Features(layers, obstacle=obstacle)
     points = HookPoints(model.module, layers)
     found = {k: available_features(points, layers, k) for k in settings.features.split(",")}

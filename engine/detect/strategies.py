@@ -113,3 +113,10 @@ def sample_size(tokens: int, settings: Settings) -> int:
 
 def _worst_first(vocabulary: Vocabulary, ids: Ids) -> Ids:
     return ids[np.argsort(vocabulary.indicator[ids], kind="stable")]
+
+
+def sample_obstacle(sampled: int, components: int) -> str | None:
+    """Why a sample of this size can fit no SVM, whatever its labels."""
+    if sampled <= components:
+        return f"the sample of {sampled} is too small for {components} PCA components"
+    return None

@@ -63,12 +63,11 @@ class ModelCache:
         self, run: Run, settings: Settings, reporter: Reporter
     ) -> Steps["LanguageModel"]:
         """The very model that the run was made with, in the run's dtype."""
-        manifest = run.manifest
-        source = Source(manifest.model, manifest.revision)
+        source = source_of(run)
         require_weights(run)
         if not self.cached or self.cached.source != source:
             yield from require_unchanged(run)
-        settings = settings.model_copy(update={"dtype": manifest.dtype})
+        settings = settings.model_copy(update={"dtype": run.manifest.dtype})
         return (yield from self.load(source, settings, reporter))
 
     def clear(self) -> None:
@@ -82,6 +81,10 @@ class ModelCache:
             torch.cuda.empty_cache()
 
 
+def source_of(run: Run) -> Source:
+    return Source(run.manifest.model, run.manifest.revision)
+
+
 def require_weights(run: Run) -> None:
     if run.manifest.settings.server:
         raise InputError(
@@ -92,7 +95,7 @@ def require_weights(run: Run) -> None:
 
 def require_unchanged(run: Run) -> Steps[None]:
     """A Hugging Face revision cannot change. A folder, a file or an Ollama name can."""
-    source = Source(run.manifest.model, run.manifest.revision)
+    source = source_of(run)
     if source.is_in_memory:
         raise InputError(
             f"Run {run.name} is of a model that was in memory. Give that model, unchanged, to the "

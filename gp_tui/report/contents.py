@@ -100,12 +100,12 @@ def of_doctor(report: "DoctorReport") -> Report:
 def of_comparison(comparison: Comparison, group: TokenGroup) -> Report:
     second, changes = comparison.second, comparison.changes[group]
     earlier = {f"earlier {name}": value for name, value in _facts(comparison.first).items()}
-    new = [token for _, token in changes.new]
-    groups = overview.by_cause(second, [token for token in new if second.broken[token]])
+    new, broken = [token for _, token in changes.new], second.broken
+    groups = overview.by_cause(second, [token for token in new if broken[token]])
     groups += [
         overview.TokenGroup(name, meaning, list(dict.fromkeys(ids)))
         for name, meaning, ids in [
-            (f"newly {group}", "but not broken", [t for t in new if not second.broken[t]]),
+            (f"newly {group}", "but not broken", [t for t in new if not broken[t]]),
             ("drifted", "a moved row made it less likely", [r.id for r in comparison.drifted]),
             ("recovered", f"no longer {group}", [token for _, token in changes.gone]),
         ]

@@ -96,12 +96,6 @@ def hardware(progress: Progress) -> str:
     return ", ".join(filter(None, [progress.device, memory]))
 
 
-def verdict_meanings(manifest: Manifest) -> dict[str, str]:
-    if manifest.checkup:
-        return VERDICT_MEANINGS
-    return VERDICT_MEANINGS | {"glitch": "fails every probe, though it may work in running text"}
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -12,9 +12,9 @@ import orjson
 from transformers import AutoTokenizer
 
 from glitchprober.engine.errors import InputError, JobError
+from glitchprober.engine.jobs.model_cache import source_of
 from glitchprober.engine.jobs.progress import Reporter
 from glitchprober.engine.model.language_model import LanguageModel
-from glitchprober.engine.model.source import Source
 from glitchprober.engine.model.tokens import decode
 from glitchprober.engine.repair.embedding.patch import EmbeddingPatch
 from glitchprober.engine.repair.patch import Patch
@@ -43,11 +43,11 @@ def save(
     patch: Patch, fix: Fix, scorecard: Scorecard, folder: Path, trust_code: bool, reporter: Reporter
 ) -> Steps[None]:
     """The folder appears whole or not at all."""
-    model, manifest = patch.model, fix.run.manifest
+    model = patch.model
     if model.gguf and isinstance(patch, EmbeddingPatch):
         return (yield from _save_gguf(model.gguf, patch, fix, folder, reporter))
     source = model.adapter or model.folder
-    names = yield from files_to_keep(Source(manifest.model, manifest.revision), source, reporter)
+    names = yield from files_to_keep(source_of(fix.run), source, reporter)
     if isinstance(patch, SplitPatch):
         names = [n for n in names if not any(fnmatch(n, kind) for kind in OLDER_TOKENIZER_FILES)]
     draft = folder.with_name(f".{folder.name}.{fix.name}.partial")
