@@ -60,6 +60,7 @@ async def opened(target="", typed=None, size=(80, 24)):
     try:
         async with app.run_test(size=size) as pilot:
             yield Screen(app, pilot)
+            app.workers.cancel_all()  # as a real exit does, before it takes the widgets down
     finally:
         session.stop()
         assert not session.job or session.job.wait(60)
