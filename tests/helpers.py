@@ -43,7 +43,7 @@ def wait_until(condition, patience=120):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.002)
+        time.sleep(0.01)
     return value
 
 

@@ -14,22 +14,28 @@ from contextlib import suppress
 
 from tests.helpers import COMMAND, wait_until
 
+CODES = re.compile(rb"\x1b\[[0-9;?]*[a-zA-Z]")
+OVERLAP = 1000  # bytes that a text may take, with its codes
+
 
 class Terminal:
     def __init__(self, *arguments, **variables):
         self.master, slave = pty.openpty()
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
-        self.process = subprocess.Popen(
-            [COMMAND, *map(str, arguments)],
-            preexec_fn=lambda: os.login_tty(slave),
-            pass_fds=[slave],
-            env=os.environ | {"TERM": "xterm-256color"} | variables,
-        )
         self.slave = slave
+        self.process = self._start(arguments, {"TERM": "xterm-256color"} | variables)
         os.set_blocking(self.master, False)
         self.output, self._is_open = b"", True
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
+
+    def _start(self, arguments, variables):
+        return subprocess.Popen(
+            [COMMAND, *map(str, arguments)],
+            preexec_fn=lambda: os.login_tty(self.slave),
+            pass_fds=[self.slave],
+            env=os.environ | variables,
+        )
 
     def _read(self):
         while self._is_open:
@@ -37,9 +43,15 @@ class Terminal:
                 if select.select([self.master], [], [], 0.02)[0]:
                     self.output += os.read(self.master, 65536)
 
-    def shows(self, text, since=0):
-        codes = re.compile(rb"\x1b\[[0-9;?]*[a-zA-Z]")
-        wait_until(lambda: text.encode() in codes.sub(b"", self.output[since:]))
+    def shows(self, text, since=0, patience=120):
+        searched = since
+
+        def is_shown():
+            nonlocal searched
+            start, searched = max(since, searched - OVERLAP), len(self.output)
+            return text.encode() in CODES.sub(b"", self.output[start:searched])
+
+        wait_until(is_shown, patience)
 
     def is_silent_for(self, seconds):
         before = len(self.output)

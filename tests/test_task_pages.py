@@ -23,7 +23,6 @@ def stand_ins(copier, own_copier, wiped_token, tmp_path, monkeypatch):
     """A folder comes before a Hugging Face name."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("glitchprober.engine.probes.control.WORDS", 20)
-    monkeypatch.setattr("glitchprober.engine.diagnose.stopping.REPLY_TOKENS", 4)
     shutil.copytree(copier.folder, SMOL)
     shutil.copytree(own_copier, "tuned")
     change_weights(own_copier, lambda weights: weights[EMBEDDINGS][copier.untrained].mul_(20))

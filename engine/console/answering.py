@@ -1,7 +1,7 @@
 """Answers the fix-test console: the original and the fixed reply, side by side."""
 
 from collections.abc import Callable, Iterator
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 from glitchprober.engine.console.generating import generate
 from glitchprober.engine.console.lookup import look_up
@@ -96,8 +96,22 @@ class _Console:
             outdated=[repair.id for repair in own if repair.row is not None and not repair.score],
             left_alone={repair.id: repair.reason for repair in own if repair.reason},
         )
-        for _ in zip_longest(original, self._write("fixed", patch)):
+        if kept:
+            for _ in zip_longest(original, self._write("fixed", patch)):
+                yield
+            return
+        for _ in chain(original, [None]):
+            self._copy_original()
             yield
+
+    def _copy_original(self) -> None:
+        """With nothing patched, the fixed model is the original one."""
+        answer = self._answer
+        self._update(
+            fixed=answer.original,
+            confirmation=[c.model_copy(update={"fixed": c.original}) for c in answer.confirmation],
+            sentences=[s.model_copy(update={"fixed": s.original}) for s in answer.sentences],
+        )
 
     def _to_repair(self) -> list[int]:
         """A fragile token works in a sentence."""
@@ -158,7 +172,9 @@ class _Console:
     def _ask(self, probe: Probe, patch: Patch) -> Iterator[Side]:
         ids = self._answer.ids
         length = patch.reply_tokens(ids, probe.max_new_tokens)
-        return generate(patch, probe.head_ids, ids + probe.tail_ids, length, probe.eos_ids)
+        return generate(
+            self._setup, patch, probe.head_ids, ids + probe.tail_ids, length, probe.eos_ids
+        )
 
     def _confirm(self, side: str, patch: Patch) -> Steps[None]:
         for number, probe in enumerate(self._others):
@@ -182,7 +198,7 @@ class _Console:
             raise InputError(f"The chat template writes id {max(ids)}, which has no embedding row.")
         length = REPLY_TOKENS[mode]
         model.forward.check(ids[:1], min(len(ids) + length, model.context_length))
-        for said in generate(patch, ids[:1], ids[1:], length, model.markers.stop_ids):
+        for said in generate(self._setup, patch, ids[:1], ids[1:], length, model.markers.stop_ids):
             self._update(**{side: said})
             yield
 
@@ -198,7 +214,7 @@ class _Console:
     def _continue_sentences(self, side: str, patch: Patch) -> Steps[None]:
         head_ids, stop_ids = self._setup.text_start, self._probe.eos_ids
         for number, ids in enumerate(self._sentences):
-            for said in generate(patch, head_ids, ids, SENTENCE_TOKENS, stop_ids):
+            for said in generate(self._setup, patch, head_ids, ids, SENTENCE_TOKENS, stop_ids):
                 sentences = list(self._answer.sentences)
                 sentences[number] = sentences[number].model_copy(update={side: said.reply})
                 self._update(sentences=sentences)

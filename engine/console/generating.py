@@ -7,17 +7,23 @@ import torch
 from glitchprober.engine.model.forward import require_finite
 from glitchprober.engine.model.tokens import decode
 from glitchprober.engine.records.console import Side
-from glitchprober.engine.repair.patch import Patch, PatchedHead
+from glitchprober.engine.repair.patch import Patch
+from glitchprober.engine.repair.setup import RepairSetup
 
 
 def generate(
-    patch: Patch, head_ids: list[int], ids: list[int], length: int, stop_ids: list[int]
+    setup: RepairSetup,
+    patch: Patch,
+    head_ids: list[int],
+    ids: list[int],
+    length: int,
+    stop_ids: list[int],
 ) -> Iterator[Side]:
     """The reply so far, after each of its tokens."""
     model = patch.model
     step, reply = patch.spell(ids), []
     length = min(length, model.context_length - len(head_ids) - len(step))
-    rows = PatchedHead(patch, model.forward.head, head_ids).start(1)
+    rows = setup.head(patch, head_ids).start(1)
     for _ in range(length):
         best, token = rows.advance(torch.tensor([step], device=model.device))[0].max(0)
         require_finite(best)

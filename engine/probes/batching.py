@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from glitchprober.engine.errors import JobError
 from glitchprober.engine.model.hardware import block_flops, is_out_of_memory
+from glitchprober.engine.model.kernels.onednn import HAS_AVX512
 from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.rows import Head
 from glitchprober.engine.records.probe import Probe
@@ -12,8 +13,8 @@ from glitchprober.engine.steps import Steps, T
 
 # Positions in a pass beyond which the device gets no faster. A CPU gets slower, as activations
 # outgrow its caches.
-BEST_POSITIONS = {"cpu": 768, "mps": 4096, "cuda": 16384}
-CPU_BUDGET = 1 << 29
+BEST_POSITIONS = {"cpu": 768 if HAS_AVX512 else 1536, "mps": 4096, "cuda": 16384}
+CPU_BUDGET = 768 << 20
 MAX_BLOCK = 32768
 
 

@@ -64,7 +64,7 @@ def harm(setup: RepairSetup, patch: Patch, sample: Sample) -> Steps[Harm]:
     totals, afters = [], []
     newline = setup.text_start[-1:]  # so that the first token has a loss too
     for side in (Patch(setup.model, []), patch):
-        head = PatchedHead(side, setup.model.forward.head, sample.head_ids)
+        head = setup.head(side, sample.head_ids)
         passages = [newline + ids for ids in side.encode(sample.passages)]
         stretches = [side.spell(ids[:-1]) + ids[-1:] for ids in sample.occurrences]
         total = after = 0.0

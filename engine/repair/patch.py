@@ -16,6 +16,8 @@ from glitchprober.engine.model.tokens import encode
 class Patch:
     """This one changes nothing. Each method overrides the part that it changes."""
 
+    acts_on_all_text = False  # and not only from a patched token onward
+
     def __init__(
         self, model: LanguageModel, ids: list[int], spellings: dict[int, list[int]] | None = None
     ) -> None:

@@ -29,8 +29,7 @@ def score(method: Method, repairs: list[Repair], patch: Patch) -> Steps[Scorecar
     normal_ids = normal[:NORMAL_TOKENS].tolist()
     to_compare = normal_ids[: max(FEWEST_COMPARED, len(patched))]  # on the held-out probes
     probes = manifest.probes
-    changes_all_text = method.settings.always_on or method.settings.method == "finetune"
-    samples = losses.samples(setup, real_texts("score"), patch.ids, changes_all_text)
+    samples = losses.samples(setup, real_texts("score"), patch.ids, patch.acts_on_all_text)
     parts = len(probes) + len(samples)
 
     held_out, repair_rate = [], None

@@ -9,6 +9,7 @@ from glitchprober.engine.model.rows import Head
 from glitchprober.engine.model.tokens import encode
 from glitchprober.engine.probes.control import control_words
 from glitchprober.engine.probes.decoding import Decoder
+from glitchprober.engine.probes.passes import Heads
 from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.probes.replies import Outcome
 from glitchprober.engine.records.probe import Probe
@@ -26,6 +27,7 @@ class RepairSetup:
         self.model, self.results, self.job = model, results, job
         self.run, self.manifest, self.vocabulary = results.run, results.manifest, results.vocabulary
         self._keep = keep
+        self._plain_heads = Heads(model)
         longest = max(self.manifest.probes, key=lambda p: p.longest)
         model.forward.check(longest.head_ids, longest.longest)
 
@@ -67,9 +69,16 @@ class RepairSetup:
             self.run.write("fixes/writing", **written)
         return Library(real, written)
 
+    def head(self, patch: Patch, ids: list[int]) -> PatchedHead:
+        """One that the patch does not reach is run once, for the original and the fixed model."""
+        if patch.acts_on_all_text or not set(ids).isdisjoint(patch.ids):
+            return PatchedHead(patch, self.model.forward.head, ids)
+        plain = self._plain_heads.get(ids, len(ids))
+        return PatchedHead(patch, lambda _: plain, ids)
+
     def test(self, probe: Probe, ids: list[int], patch: Patch) -> Steps[dict[int, Outcome]]:
         """As the scan tests, with a patch on and room in the reply for a longer spelling."""
-        head = PatchedHead(patch, self.model.forward.head, probe.head_ids)
+        head = self.head(patch, probe.head_ids)
 
         def shape(token: int) -> tuple[int, int]:
             return len(patch.spell([token])), patch.reply_tokens([token], probe.max_new_tokens)

@@ -43,7 +43,7 @@ def task_manager(settings: EvaluationSettings) -> Iterator[Any]:
     with TemporaryDirectory() as own:
         humaneval = Path(lm_eval.__file__).parent / "tasks" / "humaneval"
         Path(own, "humaneval_5.yaml").write_text(PASS_AT_5.format(folder=humaneval), "utf-8")
-        manager = TaskManager(include_path=folders, include_defaults=False)
+        manager = TaskManager(include_path=[own, *folders], include_defaults=False)
         if not set(settings.task_names) <= set(manager.all_tasks):  # indexing its own takes long
             manager = TaskManager(include_path=[own, *folders])
         if unknown := [name for name in settings.task_names if name not in manager.all_tasks]:

@@ -101,6 +101,7 @@ def test_an_adapters_own_rows_are_judged(copier, model, woman, options):
 
 def test_ctrl_c_gives_the_model_back_and_the_scan_resumes(copier, model, monkeypatch, cli):
     before, steps = state_of(model), Scan.steps
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
     def interrupted(self, workers):
         signal.raise_signal(signal.SIGINT)

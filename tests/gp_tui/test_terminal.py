@@ -1,26 +1,47 @@
 """The installed command on a real pseudo-terminal."""
 
+import os
 import re
-import signal
 import termios
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
+from tests.forked import Forked, hold_scan
 from tests.helpers import wait_until
 from tests.terminal import Terminal
 
-SLOW = ("--block-size", "1", "--strategy", "exhaustive", "--ids", "200-399")
+SMALL = ("--block-size", "8", "--strategy", "exhaustive", "--ids", "200-299")
+
+
+class HeldTerminal(Terminal):
+    """A scan in it waits at the gate."""
+
+    def __init__(self, gate, *arguments):
+        self._gate = gate
+        super().__init__(*arguments)
+
+    def _start(self, arguments, variables):
+        return Forked(
+            *arguments, prepare=partial(log_in, os.ttyname(self.slave), self._gate), **variables
+        )
+
+
+def log_in(device, gate):
+    os.login_tty(os.open(device, os.O_RDWR))
+    hold_scan(gate)
 
 
 @pytest.fixture
-def terminal():
+def terminal(gate):
     opened = []
-    yield (
-        lambda *arguments, **variables: (
-            opened.append(Terminal(*arguments, **variables)) or opened[-1]
-        )
-    )
+
+    def open_terminal(*arguments, held=False, **variables):
+        opened.append(HeldTerminal(gate, *arguments) if held else Terminal(*arguments, **variables))
+        return opened[-1]
+
+    yield open_terminal
     for each in opened:
         each.process.kill()
         each.process.wait()
@@ -30,16 +51,15 @@ def terminal():
 
 @pytest.mark.parametrize("command", [(), ("scan",)], ids=["app", "scan"])
 def test_a_scan_outlives_a_hang_up_and_a_second_terminal_sees_it_finish(
-    cli, copier, terminal, command
+    cli, copier, terminal, gate, command
 ):
-    first = terminal(*command, copier.folder, *SLOW)
+    first = terminal(*command, copier.folder, *SMALL, held=True)
     first.shows("Screening")
     first.hang_up()
-    first.process.send_signal(signal.SIGSTOP)  # so that it cannot finish before it is watched
     assert cli.json("runs")[0]["state"] == "running"
-    second = terminal(copier.folder, *SLOW)
+    second = terminal(copier.folder, *SMALL)
     second.shows("watching")
-    first.process.send_signal(signal.SIGCONT)
+    gate.unlink()
     second.shows("finished")
     assert first.process.wait(60) == 0
     second.type("q")
@@ -48,7 +68,7 @@ def test_a_scan_outlives_a_hang_up_and_a_second_terminal_sees_it_finish(
 
 
 def test_quitting_can_leave_the_scan_running(cli, copier, terminal):
-    app = terminal(copier.folder, *SLOW)
+    app = terminal(copier.folder, *SMALL, held=True)
     app.shows("Pause")
     app.type("q")
     app.shows("Keep it running")
@@ -58,11 +78,11 @@ def test_quitting_can_leave_the_scan_running(cli, copier, terminal):
 
 
 def test_keys_that_arrive_together_act_in_order(finished_run, terminal):
-    app = terminal(finished_run)
+    app = terminal(finished_run, held=True)
     app.shows("untrained")
     app.type("5quip\x15 peoq\x7fple\r")  # Ctrl+U and Backspace; q alone would quit
     app.shows('" people"')
-    assert app.process.poll() is None
+    assert app.process.wait(0) is None
 
 
 def test_no_escape_sequence_of_a_token_reaches_the_terminal(finished_run, terminal):
@@ -74,10 +94,11 @@ def test_no_escape_sequence_of_a_token_reaches_the_terminal(finished_run, termin
 
 
 @pytest.mark.parametrize("command", [(), ("scan",)], ids=["app", "scan"])
-def test_a_stalled_terminal_does_not_hold_the_scan_up(cli, copier, terminal, command):
-    stalled = terminal(*command, copier.folder, *SLOW)
-    stalled.shows("Loading")
+def test_a_stalled_terminal_does_not_hold_the_scan_up(cli, copier, terminal, gate, command):
+    stalled = terminal(*command, copier.folder, *SMALL, "--block-size", "1", held=True)
+    stalled.shows("Screening")
     termios.tcflow(stalled.slave, termios.TCOOFF)  # as Ctrl+S does: every write blocks
+    gate.unlink()
     wait_until(lambda: [run["state"] for run in cli.json("runs")] == ["finished"])
     assert b"finished" not in stalled.output
 

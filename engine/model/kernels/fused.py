@@ -77,7 +77,8 @@ def _mlp(module: Any, inputs: Tensor) -> Any:
     gate, data = module.gate_proj(inputs), module.up_proj(inputs)
     if kernels := triton_for(gate, data):
         return module.down_proj(kernels.gated(gate, data, type(module.act_fn) is GELUTanh))
-    return module.down_proj(module.act_fn(gate) * data)
+    opening = module.act_fn(gate)
+    return module.down_proj(opening * data if opening.requires_grad else opening.mul_(data))
 
 
 def _with_fused_rotary(module: Any) -> Callable[..., Any] | None:

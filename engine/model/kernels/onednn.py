@@ -16,7 +16,8 @@ from transformers.pytorch_utils import Conv1D
 IS_USABLE = torch.backends.mkldnn.is_available() and "AVX" in get_cpu_capability()
 HAS_AVX512 = get_cpu_capability() == "AVX512"
 # Without it, torch's own product is faster from so many positions on, and up to so many outputs.
-LEAST_FOR_MKL, WIDEST_FOR_MKL = 512, 16384
+LEAST_FOR_MKL, WIDEST_FOR_MKL = 128, 16384
+TURNED_FOR_MKL = range(4, 24)  # positions for which it is faster too, with the weight on the left
 LEAST_CONVOLVED = 64  # positions, under which the call costs more than it saves
 PACKED_FOR = 128  # positions; a hint, and any number works
 
@@ -131,8 +132,17 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 
 def _suits_mkl(inputs: Tensor, weight: Tensor) -> bool:
-    is_large = inputs.numel() >= LEAST_FOR_MKL * inputs.shape[-1]
-    return is_large and len(weight) <= WIDEST_FOR_MKL and not HAS_AVX512
+    positions = inputs.shape[:-1].numel()
+    is_faster = positions >= LEAST_FOR_MKL or positions in TURNED_FOR_MKL
+    return is_faster and len(weight) <= WIDEST_FOR_MKL and not HAS_AVX512
+
+
+def _mkl_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if inputs.shape[:-1].numel() not in TURNED_FOR_MKL:
+        return nn.functional.linear(inputs, weight, bias)
+    turned = weight @ inputs.reshape(-1, inputs.shape[-1]).T
+    outputs = turned.T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs if bias is None else outputs.add_(bias)
 
 
 def _matrix(module: Any) -> Tensor:
@@ -161,7 +171,7 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     kernel: Callable[..., Tensor] = torch.ops.mkldnn._linear_pointwise
     if weight.dtype != torch.bfloat16:
         if _suits_mkl(inputs, weight):
-            return nn.functional.linear(inputs, weight, bias)
+            return _mkl_product(inputs, weight, bias)
         return kernel(inputs, weight, bias, "none", [], "")
     # The bias stays exact, since it may be far larger than the product.
     outputs = kernel(inputs.bfloat16(), weight, None, "none", [], "").float()

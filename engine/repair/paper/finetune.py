@@ -28,7 +28,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class LoraPatch(Patch):
-    """It acts on all text, as fine-tuned weights do."""
+    acts_on_all_text = True
 
     def __init__(self, model: LanguageModel, ids: list[int], weights: Arrays) -> None:
         super().__init__(model, ids)

@@ -42,6 +42,7 @@ class NeuronPatch(Patch):
     ) -> None:
         super().__init__(model, ids)
         self._points, self._adjustments, self._settings = points, adjustments, settings
+        self.acts_on_all_text = settings.always_on
 
     def applied(self, onward: Tensor, last: int) -> AbstractContextManager[object]:
         active = onward | self._settings.always_on

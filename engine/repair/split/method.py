@@ -83,7 +83,8 @@ class SplitMethod(Method):
         for token, spelling in self._spellings.items():
             if spelling == [token]:
                 self.obstacles[token] = "this tokenizer finds whole words without merges"
-        self._library = yield from self.setup.library(list(self._spellings))
+        if self._spellings:
+            self._library = yield from self.setup.library(list(self._spellings))
 
     def repair(self, block: list[int]) -> Steps[list[Repair]]:
         repairs = []

@@ -11,7 +11,8 @@ import torch
 from glitchprober.engine.backends.server import client
 from tests import tiny
 from tests.engine.backends.completions import Completions
-from tests.helpers import change_weights, start, wait_until
+from tests.forked import Forked
+from tests.helpers import change_weights, wait_until
 from tests.llama_cpp import LlamaServer, convert, needs_llama_cpp
 from tests.reference import Reference
 
@@ -27,7 +28,6 @@ def verdicts(cli, run):
 @pytest.fixture
 def few_words(monkeypatch):
     monkeypatch.setattr("glitchprober.engine.probes.control.WORDS", 20)
-    monkeypatch.setattr("glitchprober.engine.diagnose.stopping.REPLY_TOKENS", 4)
     monkeypatch.setattr(client, "FIRST_PAUSE", 0.01)
 
 
@@ -51,13 +51,13 @@ def test_killing_the_server_and_the_scan_loses_nothing(cli, copier, finished_run
 
     with LlamaServer(path := convert(copier.folder, tmp_path / "copier.gguf")) as server:
         command = ("scan", path, "--server", f"{server.url}/v1/", "--block-size", 32)
-        with start(*command) as scan:
-            for _ in range(2):
-                wait_for_blocks(2)
-                server.kill()
-                server.start()
-            wait_for_blocks(1)
-            scan.kill()
+        scan = Forked(*command)
+        for _ in range(2):
+            wait_for_blocks(2)
+            server.kill()
+            server.start()
+        wait_for_blocks(1)
+        scan.kill()
         kept = {file: file.stat().st_mtime_ns for file in home.glob("runs/*gguf*/chunks/labels-*")}
         summary = cli.json("resume", path)
     assert (summary["state"], summary["forward"]) == ("finished", "server")

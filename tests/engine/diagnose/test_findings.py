@@ -28,7 +28,8 @@ def test_broken_tokens_are_the_default_of_the_other_commands(cli, copier, finish
     assert (result.code, "1 hit of 1 token" in result.out) == (1, True)
 
 
-def test_an_untrained_chat_marker_is_an_error_that_leads_the_summary(cli, own_copier):
+def test_an_untrained_chat_marker_is_an_error_that_leads_the_summary(cli, own_copier, monkeypatch):
+    monkeypatch.setattr("glitchprober.engine.diagnose.stopping.REPLY_TOKENS", 64)
     change_weights(own_copier, lambda weights: weights[EMBEDDINGS][1].zero_())
     conclusion, first_line, *_ = cli("scan", own_copier).out.splitlines()
     assert conclusion == "own-copier is in trouble: its chat template uses broken tokens."

@@ -12,6 +12,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NO_SVM = ("--strategy", "exhaustive")
 
 
+@pytest.fixture(autouse=True)
+def short_stop_check(monkeypatch):
+    """Long enough for a sound SmolLM2 to end its answers."""
+    monkeypatch.setattr("glitchprober.engine.diagnose.stopping.REPLY_TOKENS", 20)
+
+
 class Patient:
     def __init__(self, name, untie=False):
         torch.manual_seed(0)

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from glitchprober.engine.detect.scan import Scan
-from tests.helpers import COMMAND, SMALL_BLOCKS, fail_at_write, start, wait_until
+from tests.forked import Forked
+from tests.helpers import COMMAND, SMALL_BLOCKS, fail_at_write, wait_until
 
 
 @pytest.fixture
@@ -50,20 +51,20 @@ def test_two_ranks_resume_one_processs_run_to_the_same_verdicts(
 def test_blocks_of_another_worker_equal_ones_own(cli, copier, request, tmp_path, strategy):
     command = ("scan", copier.folder, *SMALL_BLOCKS, "--strategy", strategy, "--device", "cpu")
     single = cli.rows(cli.json(*command)["run"])
+    others = psutil.Process().children()
     request.getfixturevalue("leader_waits")
     (tmp_path / "engine.py").write_text("raise SystemExit('not this one')")
     request.getfixturevalue("monkeypatch").chdir(tmp_path)
     shared = cli.rows(cli.json(*command, "--fresh", "--gpus", "2")["run"])
     for ours, expected in zip(shared, single, strict=True):
         assert ours == expected | {"score": pytest.approx(expected["score"], abs=1e-2)}
-    assert not psutil.Process().children()
+    assert psutil.Process().children() == others
 
 
 def test_workers_end_with_a_leader_that_is_killed(copier):
-    leader = start("scan", copier.folder, "--block-size", "1", "--gpus", "2", "--device", "cpu")
+    leader = Forked("scan", copier.folder, "--block-size", "1", "--gpus", "2", "--device", "cpu")
     [helper] = wait_until(psutil.Process(leader.pid).children)
     leader.kill()
-    leader.communicate()
     wait_until(lambda: not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE)
 
 

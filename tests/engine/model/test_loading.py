@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BitsAndBytesConfig, T
 
 from glitchprober.engine.model import hardware
 from tests import tiny
+from tests.forked import Forked
 from tests.helpers import edit_json, load, start
 from tests.llama_cpp import convert
 from tests.reference import Reference
@@ -46,12 +47,14 @@ def test_max_memory_counts(cli, copier):
     assert cli.json("scan", copier.folder, "--max-memory", "20 GB")["state"] == "finished"
 
 
+def take_one_core():
+    torch.set_num_threads(2)
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
 def test_threads_keep_to_the_cores_that_the_process_may_use(copier):
-    one_core = {min(os.sched_getaffinity(0))}
-    options = {"preexec_fn": lambda: os.sched_setaffinity(0, one_core)}
-    options["env"] = os.environ | {"OMP_NUM_THREADS": "2"}
-    process = start("scan", copier.folder, "--device", "cpu", "--ids", "70", **options)
-    assert "cpu (1 threads)" in process.communicate()[1]
+    process = Forked("scan", copier.folder, "--device", "cpu", "--ids", "70", prepare=take_one_core)
+    assert "cpu (1 threads)" in process.result()[2]
 
 
 def agrees_with_generate(cli, folder):
@@ -204,9 +207,7 @@ def hub(copier, tmp_path):
         def command(*arguments, **variables):
             variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
             variables |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "cache")}
-            process = start(*arguments, env=os.environ | variables)
-            out, err = process.communicate()
-            return process.returncode, out, err
+            return Forked(*arguments, **variables).result()
 
         server.command = command
         yield server

@@ -1,7 +1,5 @@
 """kill -9 at seeded random moments. `-n0 --kills 100` is the full test."""
 
-import multiprocessing
-import os
 import random
 import shutil
 import time
@@ -10,41 +8,22 @@ from collections import Counter
 from glitchprober.engine.repair import fixing, losses, scorecard
 from glitchprober.engine.runs import catalog
 from glitchprober.engine.runs.fixes import finished_fixes
-from glitchprober.gp_tui.cli import execute
+from tests.forked import Forked
 from tests.helpers import SMALL_BLOCKS
 
-PROCESSES = multiprocessing.get_context("forkserver")  # which imports torch only once
-PROCESSES.set_forkserver_preload(
-    [
-        "glitchprober.engine.repair.fixing",
-        "glitchprober.engine.distributed.leader",
-        "glitchprober.engine.detect.launch",
-        "sklearn.svm",
-        "transformer_lens.factories.architecture_adapter_factory",
-    ]
-)
 
-
-def run_command(home, arguments, ready):
-    """With a short fix in many blocks."""
-    os.environ["GLITCHPROBER_HOME"] = str(home)
+def shorten_fix():
+    """Into many blocks."""
     fixing.MAX_BLOCK, losses.WINDOWS = 2, 1
     scorecard.real_texts = lambda _: {"prose": ["the way of the word " * 40]}
-    ready.set()
-    execute([*arguments, "--device", "cpu"])
 
 
-def is_killed(home, arguments, after=None):
-    process = PROCESSES.Process(
-        target=run_command, args=(home, arguments, ready := PROCESSES.Event())
-    )
-    process.start()
-    assert ready.wait(120)
-    process.join(after)
-    process.kill()
-    process.join()
-    assert process.exitcode in (0, -9)
-    return process.exitcode != 0
+def is_killed(arguments, after=None):
+    process = Forked(*arguments, "--device", "cpu", prepare=shorten_fix)
+    process.wait(after)
+    code = process.kill()
+    assert code in (0, -9)
+    return code != 0
 
 
 def outcome(cli):
@@ -58,19 +37,19 @@ def outcome(cli):
 
 def test_every_resume_ends_with_the_results_of_an_unbroken_run(cli, copier, home, request):
     commands = [("scan", copier.folder, *SMALL_BLOCKS), ("fix", copier.folder)]
-    is_killed(home, ["scan", "--help"])  # starts the server
+    is_killed(["scan", "--help"])  # starts the server
     seconds = {}
     for command in commands:
         started = time.monotonic()
-        is_killed(home, command)
+        is_killed(command)
         seconds[command] = time.monotonic() - started
     unbroken, rng, kills = outcome(cli), random.Random(0), Counter()
     while kills.total() < request.config.getoption("--kills") or len(kills) < len(commands):
         shutil.rmtree(home)
         for command in commands:
             for _ in range(4):
-                if not is_killed(home, command, rng.uniform(0, 0.8 * seconds[command])):
+                if not is_killed(command, rng.uniform(0, 0.8 * seconds[command])):
                     break
                 kills[command[0]] += 1
-            is_killed(home, command)
+            is_killed(command)
         assert outcome(cli) == unbroken

@@ -4,13 +4,17 @@ import os
 import shutil
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from glitchprober.engine.commands import scan
+from glitchprober.engine.commands.existing import follow
 from glitchprober.engine.jobs.progress import Progress
 from glitchprober.engine.runs.folder import Run
-from tests.helpers import COMMAND, SMALL_BLOCKS, fail_at_write, start, wait_until
+from tests.forked import Forked, hold_scan
+from tests.helpers import COMMAND, SMALL_BLOCKS, fail_at_write, wait_until
 
 
 def labels_written(home):
@@ -67,34 +71,35 @@ def test_a_damaged_checkpoint_is_computed_again(cli, finished_run, file):
     assert cli.rows(cli.json("resume")["run"]) == whole
 
 
-def slow_scan(copier, home):
-    process = start(
-        "scan", copier.folder, "--block-size", "1", "--strategy", "exhaustive", "--json"
-    )
+@pytest.fixture
+def held_scan(copier, home, gate):
+    command = ("scan", copier.folder, "--block-size", "32", "--strategy", "exhaustive")
+    process = Forked(*command, "--json", prepare=partial(hold_scan, gate))
     wait_until(lambda: labels_written(home))
     return process
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, "stop"])
-def test_a_stopped_scan_exits_with_130_and_keeps_its_work(cli, copier, home, how):
-    process = slow_scan(copier, home)
+def test_a_stopped_scan_exits_with_130_and_keeps_its_work(cli, copier, held_scan, how):
     if how == "stop":
         assert cli.json("runs")[0]["state"] == "running"
         assert "is running" in cli.refusal("delete", copier.folder)
         assert cli("stop", copier.folder).code == 0
     else:
-        process.send_signal(how)
-    summary = json.loads(process.communicate()[0])
-    assert (process.returncode, summary["state"]) == (130, "interrupted")
+        held_scan.send_signal(how)
+    code, out, _ = held_scan.result()
+    summary = json.loads(out)
+    assert (code, summary["state"]) == (130, "interrupted")
     assert summary["counts"]["normal"] > 0 < summary["counts"]["unchecked"]
 
 
-def test_the_same_command_follows_a_running_scan_which_outlives_a_hang_up(cli, copier, home):
-    process = slow_scan(copier, home)
-    process.send_signal(signal.SIGHUP)
-    summary = cli.json(*process.args[1:-1])
-    process.communicate()
-    assert (process.returncode, summary["state"]) == (0, "finished")
+def test_the_same_command_follows_a_running_scan_which_outlives_a_hang_up(
+    cli, held_scan, gate, monkeypatch
+):
+    held_scan.send_signal(signal.SIGHUP)
+    monkeypatch.setattr(scan, "follow", lambda *given: gate.unlink() or follow(*given))
+    summary = cli.json(*held_scan.arguments[:-1])
+    assert (held_scan.wait(), summary["state"]) == (0, "finished")
     assert (summary["seconds"]["load"], len(cli.json("runs"))) == (0, 1)
 
 

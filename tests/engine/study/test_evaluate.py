@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from glitchprober.engine.repair.paper import finetune
+from glitchprober.engine.repair.paper import activation, finetune
 from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import EvaluationSettings
@@ -94,6 +94,7 @@ def test_fine_tuning_acts_as_peft_does_and_resumes(cli, copier, finished_run, mo
 
 
 def test_the_real_harness_scores_a_local_task(cli, copier, tmp_path, monkeypatch):
+    monkeypatch.setitem(activation.GRID, "b2", (4,))  # or no change at all would be as good as any
     head = cli.json("scan", copier.folder, *REDUCED[2:])["probe"]["head_text"]
     words = [copier.tokenizer.decode([token]) for token in copier.fragile[:20]]
     lines = (json.dumps({"prompt": f"{head}{word}]:[", "word": word}) for word in words)
@@ -107,7 +108,7 @@ def test_the_real_harness_scores_a_local_task(cli, copier, tmp_path, monkeypatch
     command = ("evaluate", copier.folder, *REDUCED, "--tables", "8", "--task-folder", tmp_path)
     [row] = cli.json(*command, "--tasks", "copying", "--tokens", "failed")["tables"]["skills"]
     assert row["embedding"] < row["original"] != row["finetune"]
-    assert row["activation, always on"] != row["original"]
+    assert row["activation, always on"] != pytest.approx(row["original"], rel=1e-3)
     assert "--run-model-code" in cli.refusal(*command)
 
 
@@ -120,7 +121,10 @@ def test_pass_at_5_is_the_harnesss_humaneval_with_five_samples(monkeypatch):
         "lm_eval.api.task.ConfigurableTask.__init__",
         lambda self, config: seen.update(config) or 1 / 0,
     )
-    with tasks.task_manager(EvaluationSettings()) as manager, pytest.raises(ZeroDivisionError):
+    with (
+        tasks.task_manager(EvaluationSettings(tasks="humaneval_5")) as manager,
+        pytest.raises(ZeroDivisionError),
+    ):
         manager.load(["humaneval_5"])
     assert (seen["repeats"], seen["unsafe_code"], seen["metric_list"][0]["k"]) == (5, True, [5])
     assert seen["metric_list"][0]["metric"].__name__ == "pass_at_k"
