@@ -163,3 +163,7 @@ class Cli:
         assert "Traceback" not in result.err
         [message] = [line for line in result.err.splitlines() if line.startswith("Error")]
         return message
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest ends with several sweeps over the libraries' objects

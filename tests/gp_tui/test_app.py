@@ -66,6 +66,11 @@ async def opened(target="", typed=None, size=(80, 24)):
         assert not session.job or session.job.wait(60)
 
 
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr("glitchprober.gp_tui.app.POLL_SECONDS", 0.1)
+
+
 @pytest.fixture
 def slow_blocks(monkeypatch):
     """So that a scan of one token a block outlasts the test."""

@@ -18,7 +18,8 @@ HAS_AVX512 = get_cpu_capability() == "AVX512"
 # Without it, torch's own product is faster from so many positions on, and up to so many outputs.
 LEAST_FOR_MKL, WIDEST_FOR_MKL = 128, 16384
 TURNED_FOR_MKL = range(4, 24)  # positions for which it is faster too, with the weight on the left
-LEAST_CONVOLVED = 64  # positions, under which the call costs more than it saves
+# Under these, a call costs more than it saves: a matrix's values, and a convolution's positions.
+LEAST_WEIGHTS, LEAST_CONVOLVED = 1 << 16, 64
 PACKED_FOR = 128  # positions; a hint, and any number works
 
 _is_rounding = ContextVar("is_rounding", default=False)
@@ -92,7 +93,7 @@ def gated(mlp: Any, inputs: Tensor) -> Tensor | None:
         or _is_rounding.get()
         or type(mlp.act_fn) not in (SiLUActivation, nn.SiLU)
         or any(type(part) is not nn.Linear or part._forward_hooks for part in (gate, up))
-        or not _suits_onednn(up.weight)
+        or not _is_worth_a_call(up.weight)
     ):
         return None
     if _suits_mkl(inputs, up.weight):
@@ -105,7 +106,7 @@ def gated(mlp: Any, inputs: Tensor) -> Tensor | None:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's, for a weight that is not trained."""
-    if not _suits_onednn(weight):
+    if not _is_worth_a_call(weight):
         return nn.functional.linear(inputs, weight, bias)
     return _frozen_linear(inputs, (weight, weight.T), bias)
 
@@ -129,6 +130,10 @@ def by_head(inputs: Tensor, weights: Tensor) -> Tensor:
 def _suits_onednn(weight: Tensor) -> bool:
     """torch sends float32 products to MKL, which does not use an AMD core's AVX-512."""
     return IS_USABLE and weight.is_cpu and weight.dtype == torch.float32
+
+
+def _is_worth_a_call(weight: Tensor) -> bool:
+    return weight.numel() >= LEAST_WEIGHTS and _suits_onednn(weight)
 
 
 def _suits_mkl(inputs: Tensor, weight: Tensor) -> bool:

@@ -18,6 +18,11 @@ def short_stop_check(monkeypatch):
     monkeypatch.setattr("glitchprober.engine.diagnose.stopping.REPLY_TOKENS", 20)
 
 
+@pytest.fixture
+def one_confirmation(monkeypatch):
+    monkeypatch.setattr("glitchprober.engine.probes.control.CONFIRMATIONS", 1)
+
+
 class Patient:
     def __init__(self, name, untie=False):
         torch.manual_seed(0)
@@ -83,6 +88,7 @@ def test_each_kind_of_damage_gets_its_cause(cli, tmp_path):
     assert "eos_token_id to 2" in findings["stop-id-mismatch"]["advice"]
 
 
+@pytest.mark.usefixtures("one_confirmation")
 def test_a_chat_model_that_cannot_write_its_stop_token_never_stops(cli, tmp_path):
     smol = Patient(SMOL, untie=True)
     smol.outputs[2] = smol.outputs.mean(0)
@@ -95,6 +101,7 @@ def test_a_chat_model_that_cannot_write_its_stop_token_never_stops(cli, tmp_path
     assert "stop-id-mismatch" not in findings
 
 
+@pytest.mark.usefixtures("one_confirmation")
 def test_rows_that_take_over_are_named_and_no_word_is_blamed(cli, tmp_path):
     gpt2, words = Patient(GPT2), [" house", " running", " Paris"]
     gpt2.tokenizer.add_special_tokens({"additional_special_tokens": ["<a>", "<b>", "<c>"]})

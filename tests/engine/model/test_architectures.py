@@ -9,6 +9,7 @@ import torch
 from glitchprober.engine.detect.features import FeatureReader, available_features
 from glitchprober.engine.model.forward import PATHS
 from glitchprober.engine.model.hook_points import HookPoints
+from glitchprober.engine.model.kernels import onednn
 from glitchprober.engine.model.tokens import read_vocabulary
 from glitchprober.engine.probes import control
 from glitchprober.engine.probes.decoding import Decoder
@@ -100,8 +101,9 @@ def test_logits_and_gradients_are_the_stock_models(case, monkeypatch):
     inputs = reference.model.get_input_embeddings()(prompts).detach().requires_grad_()
     stock = reference.model(inputs_embeds=inputs).logits[:, -1]
     slope = torch.autograd.grad(stock[:, 7].sum(), inputs)[0][:, -7]
-    for path, convolved in {(best, 0), (best, 1000), (COPIED, 0)}:
-        monkeypatch.setattr("glitchprober.engine.model.kernels.onednn.LEAST_CONVOLVED", convolved)
+    for path, least in {(best, 0), (best, 1 << 30), (COPIED, 0)}:
+        monkeypatch.setattr(onednn, "LEAST_CONVOLVED", least)
+        monkeypatch.setattr(onednn, "LEAST_WEIGHTS", least)
         head = PATHS[path](model.module, probe.head_ids)
         logits = head.start(3).advance(rest.to(model.device))
         torch.testing.assert_close(logits.cpu(), stock, atol=1e-3, rtol=1e-3)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from glitchprober.engine.model.kernels import fused
+from glitchprober.engine.model.kernels import fused, onednn
 
 
 @pytest.fixture
@@ -23,8 +23,20 @@ def test_a_wrong_kernel_is_given_up_and_named(cli, copier, _finished_run, wrong_
 
 
 def test_stock_kernels_run_none_of_ours(cli, copier, _finished_run, wrong_norm, monkeypatch):
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    monkeypatch.setattr(onednn, "linear", None)
     result = cli("scan", copier.folder, "--stock-kernels", "--strategy", "exhaustive")
     assert (result.code, "given up" in result.err) == (0, False)
     assert "copied-cache path" in result.out
     assert verdicts(cli, copier.folder) == verdicts(cli, _finished_run)
+
+
+@pytest.mark.parametrize("positions", [1, 4, 23, 24, 128])
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_a_product_is_torchs_whichever_kernel_makes_it(monkeypatch, positions, has_avx512):
+    monkeypatch.setattr(onednn, "HAS_AVX512", has_avx512)
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(256, 320).requires_grad_(False)
+    inputs = torch.randn(1, positions, 256, requires_grad=True)
+    ours, stock = onednn.linear(inputs, layer.weight, layer.bias), layer(inputs)
+    slopes = [torch.autograd.grad(outputs.square().sum(), inputs) for outputs in (ours, stock)]
+    torch.testing.assert_close((ours, slopes[0]), (stock, slopes[1]), atol=1e-4, rtol=1e-4)

@@ -2,18 +2,28 @@ import hashlib
 import json
 import os
 import threading
+import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, BertConfig, BitsAndBytesConfig, T5Config
+from huggingface_hub import file_download
+from transformers import (
+    AutoModelForCausalLM,
+    BertConfig,
+    BitsAndBytesConfig,
+    T5Config,
+    dynamic_module_utils,
+)
 
 from glitchprober.engine.model import hardware
 from tests import tiny
 from tests.forked import Forked
-from tests.helpers import edit_json, load, start
+from tests.helpers import edit_json, load
 from tests.llama_cpp import convert
 from tests.reference import Reference
 
@@ -117,6 +127,10 @@ def test_a_quantized_checkpoint_is_scanned_as_it_is(cli, tmp_path, tokenizer):
     agrees_with_generate(cli, folder)
 
 
+def keep_remote_code_in(folder):
+    dynamic_module_utils.HF_MODULES_CACHE = folder
+
+
 def test_remote_code_runs_only_when_asked(cli, own_copier, tmp_path):
     proof = tmp_path / "ran"
     (own_copier / "custom.py").write_text(
@@ -129,10 +143,9 @@ def test_remote_code_runs_only_when_asked(cli, own_copier, tmp_path):
     edit_config(own_copier, model_type="custom", auto_map=classes)
     assert "--trust-remote-code" in cli.refusal("scan", own_copier)
     assert not proof.exists()
-    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
-    process = start("scan", own_copier, "--trust-remote-code", env=environment)
-    _, err = process.communicate()
-    assert (process.returncode, proof.exists()) == (0, True), err
+    keep_code = partial(keep_remote_code_in, str(tmp_path / "modules"))
+    code, _, err = Forked("scan", own_copier, "--trust-remote-code", prepare=keep_code).result()
+    assert (code, proof.exists()) == (0, True), err
 
 
 @pytest.mark.parametrize(
@@ -198,6 +211,10 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+def retry_at_once():
+    file_download.time = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+
+
 @pytest.fixture
 def hub(copier, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
@@ -207,7 +224,7 @@ def hub(copier, tmp_path):
         def command(*arguments, **variables):
             variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
             variables |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": str(tmp_path / "cache")}
-            return Forked(*arguments, **variables).result()
+            return Forked(*arguments, prepare=retry_at_once, **variables).result()
 
         server.command = command
         yield server

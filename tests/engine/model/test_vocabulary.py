@@ -1,5 +1,6 @@
 import functools
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from transformers import AutoTokenizer, LlamaTokenizer
 from glitchprober.engine.model.indicator import embedding_indicator
 from glitchprober.engine.model.tokens import read_vocabulary
 from glitchprober.engine.probes.prompts import compile_probe
+from glitchprober.engine.runs.folder import Run
+from glitchprober.engine.runs.results import Results
 from glitchprober.profiles.probe import load_probe
 from tests import tiny
 from tests.helpers import GPT2, PYTHIA, SMOL, load
@@ -93,11 +96,12 @@ def test_a_tokenizer_of_250000_entries(cli, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained("FacebookAI/xlm-roberta-base")
     tiny.random_model(tmp_path, tokenizer, hidden_size=16, tie_word_embeddings=True)
     summary = cli.json("scan", tmp_path, "--ids", "70,249990-250006", "--skip-control")
-    rows = cli.rows(summary["run"])
-    assert (len(rows), rows[70]["text"], rows[-1]["reason"]) == (250_007, " the", "padding")
-    tested = [row for row in rows if row["failed"] is not None]
-    expected = Reference(tmp_path).failed(summary["probe"], [row["id"] for row in tested])
-    assert [row["failed"] for row in tested] == expected != []
+    results = Results(Run(Path(summary["run"])))
+    texts, reasons = results.vocabulary.texts, results.vocabulary.reasons
+    assert (len(texts), texts[70], reasons[250_006]) == (250_007, " the", "padding")
+    tested = np.flatnonzero(results.tested).tolist()
+    expected = Reference(tmp_path).failed(summary["probe"], tested)
+    assert results.failed[tested].tolist() == expected != []
 
 
 def test_special_added_tokens_and_listed_stop_ids_are_control(own_copier):

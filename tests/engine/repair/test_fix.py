@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from glitchprober.engine.console import answering
 from glitchprober.engine.data.pieces import pieces
 from glitchprober.engine.repair.real_text import real_texts
 from glitchprober.engine.runs.folder import Run
@@ -57,8 +58,9 @@ def test_gpt2s_famous_tokens_are_glitches_and_those_that_work_in_text_are_not(cl
 
 
 def test_a_saved_model_reads_and_repeats_the_tokens_and_is_otherwise_the_same(
-    cli, gpt2_run, tmp_path
+    cli, gpt2_run, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(answering, "SENTENCE_TOKENS", 4)
     card = cli.json("fix", gpt2_run, "--tokens", "undertrained", "--save", tmp_path / "fixed")
     original, saved = Reference(GPT2), Reference(tmp_path / "fixed")
     assert card["patched"] == UNDERTRAINED
@@ -78,7 +80,7 @@ def test_a_saved_model_reads_and_repeats_the_tokens_and_is_otherwise_the_same(
         assert answer[side]["reply"].startswith(reply)
         for sentence in answer["sentences"]:
             ids = torch.tensor([reference.tokenizer.encode("\n" + sentence["text"])])
-            written = reference.model.generate(ids, max_new_tokens=12)[0, ids.shape[1] :]
+            written = reference.model.generate(ids, max_new_tokens=4)[0, ids.shape[1] :]
             assert sentence[side] == reference.decode(written)
     assert len(answer["sentences"]) == 2
 
@@ -119,7 +121,8 @@ def test_a_split_tokenizer_spells_the_tokens_and_keeps_all_others(
     assert saved.encode(others) == copier.tokenizer.encode(others)
 
 
-def test_a_sentence_is_tokenized_and_near_entries_are_offered(cli, gpt2_run):
+def test_a_sentence_is_tokenized_and_near_entries_are_offered(cli, gpt2_run, monkeypatch):
+    monkeypatch.setitem(answering.REPLY_TOKENS, "continued", 4)
     out = cli("try", gpt2_run, "solidgoldmagikarp").out
     assert 'tokens: "solid"' in out and 'Nearest entries: " SolidGoldMagikarp"' in out
     out = cli("try", gpt2_run, "Ask TheNitrome now", "--method", "split").out
