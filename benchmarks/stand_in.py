@@ -107,7 +107,13 @@ class ReplayingForward(Forward):
             self.scripts[tuple(head_ids)] = script.to(model.device)
 
     def head(self, ids):
-        head, script = super().head(ids), self.scripts.get(tuple(ids))
+        return self._replaying(super().head(ids), ids)
+
+    def plain_head(self, ids, longest):
+        return self._replaying(super().plain_head(ids, longest), ids)
+
+    def _replaying(self, head, ids):
+        script = self.scripts.get(tuple(ids))
         return head if script is None else ReplayingHead(head, script)
 
 

@@ -19,7 +19,7 @@ from glitchprober.engine.model.rows import Rows
 from glitchprober.engine.model.tokens import read_vocabulary
 from glitchprober.engine.probes.batching import BEST_POSITIONS, block_size
 from glitchprober.engine.probes.decoding import Decoder
-from glitchprober.engine.probes.passes import Heads, Passes
+from glitchprober.engine.probes.passes import Passes
 from glitchprober.engine.probes.replies import Outcome, Screen, Tester, every_row
 from glitchprober.engine.records.diagnosis import Finding
 from glitchprober.engine.records.probe import Probe
@@ -54,7 +54,6 @@ class LocalBackend(Backend):
     ) -> None:
         """`stored` is the vocabulary of a run that is taken up."""
         self.model = self.loaded = model
-        self._heads = Heads(model)
         self.stop_ids = model.markers.stop_ids
         self._reporter, self._batch_size, self._stored = reporter, batch_size, stored
 
@@ -67,12 +66,12 @@ class LocalBackend(Backend):
 
     def ready_decoder(self, probe: Probe) -> Decoder:
         model, texts = self.model, self.vocabulary.texts
-        head = self._heads.get(probe.head_ids, probe.longest)
+        head = model.forward.plain_head(probe.head_ids, probe.longest)
         return Decoder(model, texts, probe, head, self._batch_size, self._reporter.note)
 
     def scorer(self, probe: Probe) -> Passes:
         most_rows = self._batch_size or BEST_POSITIONS[self.model.device.type]
-        return Passes(self.model, probe.suppressed_ids, most_rows, self._heads)
+        return Passes(self.model, probe.suppressed_ids, most_rows)
 
     def spelling_test(self, speller: Speller, probe: Probe, fillers: list[int]) -> LeanTest:
         return LeanTest(self.vocabulary, speller, probe, self.scorer(probe), fillers)
@@ -96,7 +95,7 @@ class LocalBackend(Backend):
         shortest, longest = min(map(len, prompts)), max(map(len, prompts)) + stopping.REPLY_TOKENS
         differing = (n for n in range(shortest) if len({prompt[n] for prompt in prompts}) > 1)
         head_ids = prompts[0][: next(differing, shortest - 1)]
-        rows = self._heads.get(head_ids, longest).start(len(prompts))
+        rows = self.model.forward.plain_head(head_ids, longest).start(len(prompts))
 
         # All rows move in step: one whose prompt is longer is fed the rest of it.
         sequences = [list(prompt) for prompt in prompts]

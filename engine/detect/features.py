@@ -51,8 +51,7 @@ class FeatureReader:
     def read_all(self, model: LanguageModel, ids: list[int], sink: Sink) -> Iterator[int]:
         """Makes the first pass for `ids`. After each batch, yields how many are done."""
         probe = self._probe
-        model.forward.check(probe.head_ids, probe.longest)
-        head = model.forward.head(probe.head_ids)
+        head = model.forward.plain_head(probe.head_ids, probe.longest)
         size = choose_batching(model, probe, head, None).first_pass
         for start in range(0, len(ids), size):
             prompts = [[token, *probe.tail_ids] for token in ids[start : start + size]]

@@ -25,7 +25,7 @@ from glitchprober.engine.runs.folder import Run
 from glitchprober.engine.runs.manifest import Manifest
 from glitchprober.engine.settings import Settings
 from glitchprober.engine.steps import Steps, in_background
-from glitchprober.profiles.probe import ProbeSpec, load_probe
+from glitchprober.profiles.probe import SLOT, ProbeSpec, load_probe
 
 
 def begin_scan(
@@ -87,10 +87,10 @@ def begin_scan(
 
 
 def _warm_up(model: LanguageModel, job: Job) -> Vocabulary:
-    text_ids = encode_head(model, load_probe("copy").template)  # the longest built-in prompt
+    head, _ = load_probe("copy").template.split(SLOT)  # the longest built-in prompt
     reading = in_background(partial(read_vocabulary, model))  # while the device warms up
     try:
-        warm_up(model, text_ids, job)
+        warm_up(model, encode_head(model, head), job)
     finally:
         vocabulary = reading.result()  # within this step, so that nothing else uses the tokenizer
     return vocabulary

@@ -1,5 +1,6 @@
 """PCA on the device, for features that are far wider than the rows they are fitted on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,13 +20,13 @@ class Pca:
     explained: Tensor  # [components]: shares of the variance
 
     @classmethod
-    def fit(cls, raw: dict[str, Tensor], components: int, for_bfloat16: bool = False) -> Self:
-        """`raw` holds [rows, width] for each hook point. Axes beyond its rank are zero.
+    def fit(cls, raw: Mapping[str, Tensor], components: int, for_bfloat16: bool = False) -> Self:
+        """`raw` gives [rows, width] for each hook point. Axes beyond its rank are zero.
         For features in bfloat16 they are rounded to that, which a GPU multiplies far faster."""
-        means = {name: values.mean(0) for name, values in raw.items()}
-        first = next(iter(raw.values()))
+        means, first = {}, next(iter(raw.values()))
         gram = first.new_zeros(len(first), len(first))
         for name, values in raw.items():
+            means[name] = values.mean(0)
             centred = values - means[name]
             gram.addmm_(centred, centred.T)
         spectrum, vectors = torch.linalg.eigh(gram.cpu().double())
@@ -48,7 +49,7 @@ class Pca:
             return total + torch.mm(axes, values.T, out_dtype=torch.float32).T
         return total + linear(values.float(), axes.float())
 
-    def project(self, raw: dict[str, Tensor]) -> Tensor:
+    def project(self, raw: Mapping[str, Tensor]) -> Tensor:
         total = None
         for name in self.axes:
             total = self.add(total, name, raw[name])

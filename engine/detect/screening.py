@@ -1,6 +1,6 @@
 """Turns each first pass into a few numbers a token, and checkpoints them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -60,31 +60,32 @@ class Screening:
         if self.pcas or block != fitting[-1]:
             self._write("features" if self.pcas else "raw", block, features)
         else:
-            self._fit({i: self._read_raw(i) for i in fitting[:-1]} | {block: features})
+            self._fit(fitting, features)
 
-    def _fit(self, raw: dict[int, dict[str, Tensor]]) -> None:
-        sizes = {block: len(features["ids"]) for block, features in raw.items()}
-        manifest, sample, pcas = self._run.manifest, _join(list(raw.values())), {}
-        reduced = {"ids": sample["ids"], "logprob": sample["logprob"]}
+    def _fit(self, blocks: list[int], last: dict[str, Tensor]) -> None:
+        """`last` holds the last block's raw features. The others' are on disk."""
+        manifest, pcas = self._run.manifest, {}
+
+        def sample(key: str) -> Tensor:
+            stored = (self._run.require(chunk("raw", block), key) for block in blocks[:-1])
+            return torch.cat([*(as_tensors(part, self.device)[key] for part in stored), last[key]])
+
+        reduced = {"ids": sample("ids"), "logprob": sample("logprob")}
         for view in self._reader.views:
-            columns = {
-                key.removeprefix(f"{view}/"): values
-                for key, values in sample.items()
-                if key.startswith(f"{view}/")
-            }
+            columns = _Columns(f"{view}/", list(last), sample)
             pcas[view] = Pca.fit(
                 columns, manifest.settings.components, manifest.dtype == "bfloat16"
             )
             reduced[view] = pcas[view].project(columns)
         start = 0
-        for block, size in sizes.items():
-            end = start + size
+        for block in blocks:
+            end = start + len(manifest.blocks[block].ids)
             self._write("features", block, {k: values[start:end] for k, values in reduced.items()})
             start = end
         for view, pca in pcas.items():
             self._run.write(f"pca-{view}", **pca.arrays())
         self.pcas = pcas
-        for block in raw:
+        for block in blocks:
             self._run.remove(chunk("raw", block))
 
     def _discard_projections(self) -> None:
@@ -97,8 +98,22 @@ class Screening:
     def _write(self, kind: str, block: int, features: dict[str, Tensor]) -> None:
         self._run.write(chunk(kind, block), **{k: v.cpu().numpy() for k, v in features.items()})
 
-    def _read_raw(self, block: int) -> dict[str, Tensor]:
-        return as_tensors(self._run.require(chunk("raw", block)), self.device)
+
+class _Columns(Mapping[str, Tensor]):
+    """A view's raw features, by hook name. Each is read when it is needed, and not kept."""
+
+    def __init__(self, prefix: str, keys: list[str], read: Callable[[str], Tensor]) -> None:
+        self._prefix, self._read = prefix, read
+        self._names = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._read(self._prefix + name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def as_tensors(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:

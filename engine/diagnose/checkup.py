@@ -22,7 +22,7 @@ from glitchprober.engine.steps import Steps
 
 CONTROL_WORDS = 10
 FIT_SHARE = 0.7  # of those, for a test to be used
-REPLY_ROOM = 32
+REPLY_ROOM = 40
 
 
 def warm_up(model: LanguageModel, ids: list[int], reporter: Reporter) -> None:

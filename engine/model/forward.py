@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Literal
 
 import torch
@@ -22,6 +23,7 @@ PATHS: dict[PathName, Callable[[PreTrainedModel, list[int]], Head]] = {
 }
 CHECK_ROWS = 2
 CUDA_CHECK_LENGTH = 256
+KEPT_HEADS = 64
 
 
 class Forward:
@@ -31,6 +33,7 @@ class Forward:
         self._model, self._checked_length = model, 0
         self.kernels = FastKernels(model)
         self.path: PathName = "copied-cache"
+        self._plain_head = lru_cache(KEPT_HEADS)(lambda path, ids: self._run_head(path, list(ids)))
         self._notes: list[str] = []
         self._listener: Callable[[str], None] = lambda _: None
         # The shared head has attention kernels of its own.
@@ -60,7 +63,16 @@ class Forward:
         self._checked_length = longest
 
     def head(self, ids: list[int]) -> Head:
-        return PATHS[self.path](self._model, ids)
+        """Run now, under any hooks that are on."""
+        return self._run_head(self.path, ids)
+
+    def plain_head(self, ids: list[int], longest: int) -> Head:
+        """For the unpatched model, checked up to `longest` positions. It is run only once."""
+        self.check(ids, longest)
+        return self._plain_head(self.path, tuple(ids))
+
+    def _run_head(self, path: PathName, ids: list[int]) -> Head:
+        return PATHS[path](self._model, ids)
 
     @torch.no_grad()
     def choose_path(self, head_ids: list[int], rest: Tensor) -> PathName:
@@ -88,13 +100,14 @@ class Forward:
                     f"keys and values ({faults[-1]}). Try --dtype float32, or another model."
                 )
             self.kernels.turn_off()
+            self._plain_head.cache_clear()
             self._note(f"The fast kernels are given up: with them, {faults[-1]}.")
 
     def _fault(
         self, path: PathName, head_ids: list[int], rest: Tensor, expected: Tensor
     ) -> str | None:
         try:
-            logits = _decode(PATHS[path](self._model, head_ids), rest)
+            logits = _decode(self._plain_head(path, tuple(head_ids)), rest)
             error = _relative_error(logits[-1:], expected)
         except torch.OutOfMemoryError:
             raise

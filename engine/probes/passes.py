@@ -40,32 +40,10 @@ class Scorer(Protocol):
         """Of each of `tokens`, after the one prompt."""
 
 
-class Heads:
-    """Each is run once, for all the probes and tests that begin with it."""
-
-    def __init__(self, model: LanguageModel) -> None:
-        self._forward = model.forward
-        self._heads: dict[tuple[object, ...], Head] = {}
-
-    def get(self, ids: list[int], longest: int) -> Head:
-        self._forward.check(ids, longest)
-        key = (self._forward.path, *ids)
-        if key not in self._heads:
-            self._heads[key] = self._forward.head(ids)
-        return self._heads[key]
-
-
 class Passes:
-    def __init__(
-        self,
-        model: LanguageModel,
-        suppressed_ids: list[int],
-        most_rows: int,
-        heads: Heads | None = None,
-    ) -> None:
+    def __init__(self, model: LanguageModel, suppressed_ids: list[int], most_rows: int) -> None:
         self._model, self._suppressed_ids, self._most_rows = model, suppressed_ids, most_rows
         self._rows = most_rows  # in the latest pass
-        self._heads = heads or Heads(model)
         self._after: dict[tuple[int, ...], Tensor] = {}
 
     def logprobs(self, head_ids: list[int], prompts: list[Prompt]) -> Steps[list[float]]:
@@ -99,7 +77,7 @@ class Passes:
             by_shape[len(prompt.ids), len(prompt.answer)].append(number)
         sums: dict[int, float] = {}
         for (given, answered), numbers in by_shape.items():
-            head = self._heads.get(head_ids, len(head_ids) + given + answered)
+            head = self._model.forward.plain_head(head_ids, len(head_ids) + given + answered)
             fitting = rows_per_pass(self._model, head, len(head_ids), given + answered, answered)
             self._rows = min(fitting, self._most_rows, len(numbers))
             for start in range(0, len(numbers), self._rows):

@@ -9,7 +9,6 @@ from glitchprober.engine.model.rows import Head
 from glitchprober.engine.model.tokens import encode
 from glitchprober.engine.probes.control import control_words
 from glitchprober.engine.probes.decoding import Decoder
-from glitchprober.engine.probes.passes import Heads
 from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.probes.replies import Outcome
 from glitchprober.engine.records.probe import Probe
@@ -27,7 +26,6 @@ class RepairSetup:
         self.model, self.results, self.job = model, results, job
         self.run, self.manifest, self.vocabulary = results.run, results.manifest, results.vocabulary
         self._keep = keep
-        self._plain_heads = Heads(model)
         longest = max(self.manifest.probes, key=lambda p: p.longest)
         model.forward.check(longest.head_ids, longest.longest)
 
@@ -73,7 +71,7 @@ class RepairSetup:
         """One that the patch does not reach is run once, for the original and the fixed model."""
         if patch.acts_on_all_text or not set(ids).isdisjoint(patch.ids):
             return PatchedHead(patch, self.model.forward.head, ids)
-        plain = self._plain_heads.get(ids, len(ids))
+        plain = self.model.forward.plain_head(ids, len(ids))
         return PatchedHead(patch, lambda _: plain, ids)
 
     def test(self, probe: Probe, ids: list[int], patch: Patch) -> Steps[dict[int, Outcome]]:

@@ -100,9 +100,9 @@ class Run:
         except (FileNotFoundError, zipfile.BadZipFile, EOFError, ValueError, KeyError):
             return None
 
-    def require(self, name: str) -> Arrays:
+    def require(self, name: str, *keys: str) -> Arrays:
         """A file that this job has just written or checked."""
-        if (stored := self.read(name)) is None:
+        if (stored := self.read(name, *keys)) is None:
             raise JobError(f"{self._file(name)} cannot be read back. Resume to compute it again.")
         return stored
 

@@ -16,8 +16,7 @@ from transformers.pytorch_utils import Conv1D
 IS_USABLE = torch.backends.mkldnn.is_available() and "AVX" in get_cpu_capability()
 HAS_AVX512 = get_cpu_capability() == "AVX512"
 # Without it, torch's own product is faster from so many positions on, and up to so many outputs.
-LEAST_FOR_MKL, WIDEST_FOR_MKL = 128, 16384
-TURNED_FOR_MKL = range(4, 24)  # positions for which it is faster too, with the weight on the left
+LEAST_FOR_MKL, WIDEST_FOR_MKL = 256, 16384
 # Under these, a call costs more than it saves: a matrix's values, and a convolution's positions.
 LEAST_WEIGHTS, LEAST_CONVOLVED = 1 << 16, 64
 PACKED_FOR = 128  # positions; a hint, and any number works
@@ -137,13 +136,19 @@ def _is_worth_a_call(weight: Tensor) -> bool:
 
 
 def _suits_mkl(inputs: Tensor, weight: Tensor) -> bool:
-    positions = inputs.shape[:-1].numel()
-    is_faster = positions >= LEAST_FOR_MKL or positions in TURNED_FOR_MKL
+    is_faster = inputs.shape[:-1].numel() >= LEAST_FOR_MKL or _is_faster_turned(inputs, weight)
     return is_faster and len(weight) <= WIDEST_FOR_MKL and not HAS_AVX512
 
 
+def _is_faster_turned(inputs: Tensor, weight: Tensor) -> bool:
+    """With the weight on the left, MKL is up to a third faster on whole sixteens of positions,
+    until turning the result back costs more than that."""
+    positions = inputs.shape[:-1].numel()
+    return positions in range(32, weight.shape[1] // 3, 16) and weight.is_contiguous()
+
+
 def _mkl_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if inputs.shape[:-1].numel() not in TURNED_FOR_MKL:
+    if not _is_faster_turned(inputs, weight):
         return nn.functional.linear(inputs, weight, bias)
     turned = weight @ inputs.reshape(-1, inputs.shape[-1]).T
     outputs = turned.T.contiguous().view(*inputs.shape[:-1], -1)

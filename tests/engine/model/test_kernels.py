@@ -30,7 +30,7 @@ def test_stock_kernels_run_none_of_ours(cli, copier, _finished_run, wrong_norm, 
     assert verdicts(cli, copier.folder) == verdicts(cli, _finished_run)
 
 
-@pytest.mark.parametrize("positions", [1, 4, 23, 24, 128])
+@pytest.mark.parametrize("positions", [1, 31, 32, 256])
 @pytest.mark.parametrize("has_avx512", [False, True])
 def test_a_product_is_torchs_whichever_kernel_makes_it(monkeypatch, positions, has_avx512):
     monkeypatch.setattr(onednn, "HAS_AVX512", has_avx512)
