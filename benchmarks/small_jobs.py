@@ -36,7 +36,7 @@ def command(name, *arguments):
 
 def through_commands(model, token, ids):
     run = command("first scan, of a broken token", "scan", model, "--ids", token)["run"]
-    command("fix of that token", "fix", run)
+    command("fix of that token", "fix", run, "--ids", token)
     command("try, after that", "try", run, "--id", token)
     command("next scan, of ten tokens", "scan", model, "--ids", "3000-3009")
     command("next scan, of the sample", "scan", model, "--ids", ",".join(map(str, ids)))
