@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from glitchprober.engine.commands.run_lookup import find_source
-from glitchprober.engine.commands.scan import scan
-from glitchprober.engine.commands.served import open_server
+from glitchprober.engine.commands.scan import locate, scan_located
 from glitchprober.engine.data.findings import DataSurvey, data_findings
 from glitchprober.engine.data.reading import Data, Reader
 from glitchprober.engine.data.search import Search
@@ -24,6 +22,7 @@ from glitchprober.engine.records.vocabulary import Vocabulary
 from glitchprober.engine.runs.results import Results
 from glitchprober.engine.settings import Settings, make_settings
 from glitchprober.engine.steps import Steps
+from glitchprober.profiles.probe import load_probe
 
 if TYPE_CHECKING:
     from glitchprober.engine.diagnose.backend import Backend
@@ -49,13 +48,9 @@ class DoctorReport:
 def doctor(
     data: Data, allow: Sequence[str], settings: Settings, job: Job, name: str | Source
 ) -> Steps[DoctorReport]:
-    job.update(model=name if isinstance(name, str) else name.name)
-    backend: Backend
-    if settings.server and isinstance(name, str):
-        backend = server = yield from open_server(name, settings, job)
-        source = server.source
-    else:
-        source = (yield from find_source(name)) if isinstance(name, str) else name
+    source, server = yield from locate(name, settings, job)
+    backend: Backend | None = server
+    if backend is None:
         job.stage("load")
         from glitchprober.engine.backends.local import LocalBackend
 
@@ -69,8 +64,9 @@ def doctor(
         report.problems += survey.problems
     ids = _choose_ids(vocabulary, added, survey, report)
     chosen = {"strategy": "exhaustive", "ids": ",".join(map(str, ids))}
+    settings, spec = make_settings(settings.model_dump() | chosen), load_probe(settings.probe)
     try:
-        run = yield from scan(source, make_settings(settings.model_dump() | chosen), False, job)
+        run = yield from scan_located(source, server, settings, spec, False, job)
     except InputError as error:
         subject = findings.Subject(None)
         about_data = data_findings(survey, {}, allowed, vocabulary, subject) if survey else []

@@ -16,19 +16,37 @@ from glitchprober.engine.steps import Steps
 from glitchprober.profiles.probe import ProbeSpec, load_probe
 
 if TYPE_CHECKING:
+    from glitchprober.engine.backends.server.backend import ServerBackend
     from glitchprober.engine.diagnose.backend import Backend
 
 
 def scan(model: str | Source, settings: Settings, fresh: bool, job: Job) -> Steps[Run]:
     """Starts this scan, or resumes it, follows it or finds it finished."""
+    spec = load_probe(settings.probe)
+    source, server = yield from locate(model, settings, job)
+    return (yield from scan_located(source, server, settings, spec, fresh, job))
+
+
+def locate(
+    model: str | Source, settings: Settings, job: Job
+) -> Steps[tuple[Source, "ServerBackend | None"]]:
+    """The model as it is now, and the server that runs it, if the settings name one."""
     name = model if isinstance(model, str) else model.name
     job.update(model=name)
-    spec, server = load_probe(settings.probe), None
     if settings.server:
         server = yield from open_server(name, settings, job)
-        source = server.source
-    else:
-        source = (yield from find_source(model)) if isinstance(model, str) else model
+        return server.source, server
+    return (yield from find_source(model)) if isinstance(model, str) else model, None
+
+
+def scan_located(
+    source: Source,
+    server: "ServerBackend | None",
+    settings: Settings,
+    spec: ProbeSpec,
+    fresh: bool,
+    job: Job,
+) -> Steps[Run]:
     run = catalog.run_for(source.name, source.revision, settings, spec, fresh)
     if server and run.exists() and not (yield from server.is_as_scanned(Results(run))):
         job.note(f"The server no longer answers as in {run.name}, so this is a new run.")

@@ -71,6 +71,7 @@ def borrowed(given: InMemory, stock_kernels: bool) -> Iterator[LanguageModel]:
         non_finite_ids = replace_non_finite_rows(module)
         forward = Forward(module, stock_kernels)
         undo.callback(forward.kernels.turn_off)
+        undo.callback(forward.forget_heads)
         undo.callback(forget_rounded_copies, module)
         giving_back = undo.pop_all()
     with giving_back:

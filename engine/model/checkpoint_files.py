@@ -41,7 +41,8 @@ class CheckpointFiles(Files):
         self._quantization: dict[str, Any] = getattr(config, "quantization_config", None) or {}
         self.stored_dtype = config.dtype
         self._options: dict[str, Any] = {}
-        if config.model_type == "gemma3n":  # whose vision tower needs timm, even to be left idle
+        self._is_gemma_3n = config.model_type == "gemma3n"
+        if self._is_gemma_3n:  # whose vision tower needs timm, even to be left idle
             config = config.text_config
             self._options = {"config": config, "key_mapping": {r"^model\.language_model": "model"}}
         self._loader: Any = AutoModelForCausalLM
@@ -85,7 +86,7 @@ class CheckpointFiles(Files):
             for weight in module.parameters():
                 if weight.dtype == torch.bfloat16:
                     weight.data = weight.data.to(dtype)
-        if self._options:
+        if self._is_gemma_3n:
             module.model.embed_tokens_per_layer.register_forward_pre_hook(_without_media_ids)
         if self._adapter:
             load_adapter(module, self._adapter)

@@ -71,6 +71,9 @@ class Forward:
         self.check(ids, longest)
         return self._plain_head(self.path, tuple(ids))
 
+    def forget_heads(self) -> None:
+        self._plain_head.cache_clear()
+
     def _run_head(self, path: PathName, ids: list[int]) -> Head:
         return PATHS[path](self._model, ids)
 
@@ -100,7 +103,7 @@ class Forward:
                     f"keys and values ({faults[-1]}). Try --dtype float32, or another model."
                 )
             self.kernels.turn_off()
-            self._plain_head.cache_clear()
+            self.forget_heads()
             self._note(f"The fast kernels are given up: with them, {faults[-1]}.")
 
     def _fault(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from glitchprober.engine.errors import InputError
+from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.tokens import decode
 from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.repair.patch import Patch, PatchedHead
@@ -18,7 +19,7 @@ from glitchprober.profiles.probe import SLOT, ProbeSpec
 
 WINDOWS, FEWER_WINDOWS, WINDOW_TOKENS = 12, 3, 96  # of each text
 OCCURRENCES, LEAD_IN = 150, 20
-POSITIONS = 768  # in one pass
+POSITIONS, LOGITS = 768, 1 << 26  # at most, in one pass
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,10 @@ def harm(setup: RepairSetup, patch: Patch, sample: Sample) -> Steps[Harm]:
         passages = [newline + ids for ids in side.encode(sample.passages)]
         stretches = [side.spell(ids[:-1]) + ids[-1:] for ids in sample.occurrences]
         total = after = 0.0
-        for loss in _losses(head, passages, last=None, device=setup.model.device):
+        for loss in _losses(head, passages, last=None, model=setup.model):
             total += loss
             yield
-        for loss in _losses(head, stretches, last=1, device=setup.model.device):
+        for loss in _losses(head, stretches, last=1, model=setup.model):
             after += loss
             yield
         totals.append(total)
@@ -85,13 +86,15 @@ def harm(setup: RepairSetup, patch: Patch, sample: Sample) -> Steps[Harm]:
 
 
 def _losses(
-    head: PatchedHead, sequences: list[list[int]], last: int | None, device: torch.device
+    head: PatchedHead, sequences: list[list[int]], last: int | None, model: LanguageModel
 ) -> Iterator[float]:
     """Sums for batches: over each sequence's last token, or over all but its first."""
     sequences = sorted(sequences, key=len, reverse=True)
+    positions = POSITIONS if last else min(POSITIONS, LOGITS // model.rows)
+    device = model.device
     while sequences:
         length = len(sequences[0])
-        batch = sequences[: max(1, POSITIONS // length)]
+        batch = sequences[: max(1, positions // length)]
         batch = [ids for ids in batch if len(ids) == length] if last else batch
         sequences = sequences[len(batch) :]
         ids = torch.tensor([row + [-100] * (length - len(row)) for row in batch], device=device)

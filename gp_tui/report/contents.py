@@ -49,7 +49,7 @@ class Report:
     findings: list[Finding]
     steps: list[str]
     results: Results | None  # of which the tokens are
-    groups: list[overview.TokenGroup] = field(default_factory=list)
+    groups: list[overview.Listing] = field(default_factory=list)
     scripts: str = ""
     fragile: list[int] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)  # what was not tested
@@ -103,7 +103,7 @@ def of_comparison(comparison: Comparison, group: TokenGroup) -> Report:
     new, broken = [token for _, token in changes.new], second.broken
     groups = overview.by_cause(second, [token for token in new if broken[token]])
     groups += [
-        overview.TokenGroup(name, meaning, list(dict.fromkeys(ids)))
+        overview.Listing(name, meaning, list(dict.fromkeys(ids)))
         for name, meaning, ids in [
             (f"newly {group}", "but not broken", [t for t in new if not broken[t]]),
             ("drifted", "a moved row made it less likely", [r.id for r in comparison.drifted]),

@@ -39,7 +39,7 @@ class Health(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TokenGroup:
+class Listing:
     name: str
     meaning: str
     ids: list[int]
@@ -82,10 +82,10 @@ def health(results: Results) -> Health:
     return Health("sound", f"{name} is healthy: it has no broken token among {tested}.")
 
 
-def by_cause(results: Results, ids: list[int]) -> list[TokenGroup]:
+def by_cause(results: Results, ids: list[int]) -> list[Listing]:
     """The largest group first."""
     groups = [
-        TokenGroup(cause or FORMAT_1[0], meaning, [t for t in ids if results.cause(t) == cause])
+        Listing(cause or FORMAT_1[0], meaning, [t for t in ids if results.cause(t) == cause])
         for cause, meaning in [*CAUSE_MEANINGS.items(), (None, FORMAT_1[1])]
     ]
     return sorted((group for group in groups if group.ids), key=lambda group: -len(group.ids))
