@@ -172,9 +172,7 @@ class _Console:
     def _ask(self, probe: Probe, patch: Patch) -> Iterator[Side]:
         ids = self._answer.ids
         length = patch.reply_tokens(ids, probe.max_new_tokens)
-        return generate(
-            self._setup, patch, probe.head_ids, ids + probe.tail_ids, length, probe.eos_ids
-        )
+        return generate(patch, probe.head_ids, ids + probe.tail_ids, length, probe.eos_ids)
 
     def _confirm(self, side: str, patch: Patch) -> Steps[None]:
         for number, probe in enumerate(self._others):
@@ -198,7 +196,7 @@ class _Console:
             raise InputError(f"The chat template writes id {max(ids)}, which has no embedding row.")
         length = REPLY_TOKENS[mode]
         model.forward.check(ids[:1], min(len(ids) + length, model.context_length))
-        for said in generate(self._setup, patch, ids[:1], ids[1:], length, model.markers.stop_ids):
+        for said in generate(patch, ids[:1], ids[1:], length, model.markers.stop_ids):
             self._update(**{side: said})
             yield
 
@@ -214,7 +212,7 @@ class _Console:
     def _continue_sentences(self, side: str, patch: Patch) -> Steps[None]:
         head_ids, stop_ids = self._setup.text_start, self._probe.eos_ids
         for number, ids in enumerate(self._sentences):
-            for said in generate(self._setup, patch, head_ids, ids, SENTENCE_TOKENS, stop_ids):
+            for said in generate(patch, head_ids, ids, SENTENCE_TOKENS, stop_ids):
                 sentences = list(self._answer.sentences)
                 sentences[number] = sentences[number].model_copy(update={side: said.reply})
                 self._update(sentences=sentences)

@@ -7,23 +7,17 @@ import torch
 from glitchprober.engine.model.forward import require_finite
 from glitchprober.engine.model.tokens import decode
 from glitchprober.engine.records.console import Side
-from glitchprober.engine.repair.patch import Patch
-from glitchprober.engine.repair.setup import RepairSetup
+from glitchprober.engine.repair.patch import Patch, head_for
 
 
 def generate(
-    setup: RepairSetup,
-    patch: Patch,
-    head_ids: list[int],
-    ids: list[int],
-    length: int,
-    stop_ids: list[int],
+    patch: Patch, head_ids: list[int], ids: list[int], length: int, stop_ids: list[int]
 ) -> Iterator[Side]:
     """The reply so far, after each of its tokens."""
     model = patch.model
     step, reply = patch.spell(ids), []
     length = min(length, model.context_length - len(head_ids) - len(step))
-    rows = setup.head(patch, head_ids).start(1)
+    rows = head_for(patch, head_ids).start(1)
     for _ in range(length):
         best, token = rows.advance(torch.tensor([step], device=model.device))[0].max(0)
         require_finite(best)

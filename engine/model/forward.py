@@ -1,7 +1,7 @@
 """Picks the fastest forward path that gives the stock model's answers."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Literal
 
@@ -33,7 +33,7 @@ class Forward:
         self._model, self._checked_length = model, 0
         self.kernels = FastKernels(model)
         self.path: PathName = "copied-cache"
-        self._plain_head = lru_cache(KEPT_HEADS)(lambda path, ids: self._run_head(path, list(ids)))
+        self._plain_head = lru_cache(KEPT_HEADS)(self._run_head)
         self._notes: list[str] = []
         self._listener: Callable[[str], None] = lambda _: None
         # The shared head has attention kernels of its own.
@@ -74,8 +74,8 @@ class Forward:
     def forget_heads(self) -> None:
         self._plain_head.cache_clear()
 
-    def _run_head(self, path: PathName, ids: list[int]) -> Head:
-        return PATHS[path](self._model, ids)
+    def _run_head(self, path: PathName, ids: Iterable[int]) -> Head:
+        return PATHS[path](self._model, list(ids))
 
     @torch.no_grad()
     def choose_path(self, head_ids: list[int], rest: Tensor) -> PathName:

@@ -10,7 +10,7 @@ from glitchprober.engine.errors import InputError
 from glitchprober.engine.model.language_model import LanguageModel
 from glitchprober.engine.model.tokens import decode
 from glitchprober.engine.probes.prompts import compile_probe
-from glitchprober.engine.repair.patch import Patch, PatchedHead
+from glitchprober.engine.repair.patch import Patch, PatchedHead, head_for
 from glitchprober.engine.repair.setup import RepairSetup
 from glitchprober.engine.repair.streams import Stream
 from glitchprober.engine.runs.scorecards import Harm
@@ -65,7 +65,7 @@ def harm(setup: RepairSetup, patch: Patch, sample: Sample) -> Steps[Harm]:
     totals, afters = [], []
     newline = setup.text_start[-1:]  # so that the first token has a loss too
     for side in (Patch(setup.model, []), patch):
-        head = setup.head(side, sample.head_ids)
+        head = head_for(side, sample.head_ids)
         passages = [newline + ids for ids in side.encode(sample.passages)]
         stretches = [side.spell(ids[:-1]) + ids[-1:] for ids in sample.occurrences]
         total = after = 0.0

@@ -82,6 +82,15 @@ class PatchedHead:
         return self._head.cache_bytes(positions)
 
 
+def head_for(patch: Patch, ids: list[int]) -> PatchedHead:
+    """One that the patch does not reach is run once, for the original and the fixed model."""
+    forward = patch.model.forward
+    if patch.acts_on_all_text or not set(ids).isdisjoint(patch.ids):
+        return PatchedHead(patch, forward.head, ids)
+    plain = forward.plain_head(ids, len(ids))
+    return PatchedHead(patch, lambda _: plain, ids)
+
+
 @dataclass
 class PatchedRows:
     patch: Patch

@@ -12,7 +12,7 @@ from glitchprober.engine.probes.decoding import Decoder
 from glitchprober.engine.probes.prompts import compile_probe
 from glitchprober.engine.probes.replies import Outcome
 from glitchprober.engine.records.probe import Probe
-from glitchprober.engine.repair.patch import Patch, PatchedHead
+from glitchprober.engine.repair.patch import Patch, head_for
 from glitchprober.engine.repair.real_text import real_texts
 from glitchprober.engine.repair.split import writing
 from glitchprober.engine.repair.streams import AFTER, BEFORE, Library, Stream
@@ -67,16 +67,9 @@ class RepairSetup:
             self.run.write("fixes/writing", **written)
         return Library(real, written)
 
-    def head(self, patch: Patch, ids: list[int]) -> PatchedHead:
-        """One that the patch does not reach is run once, for the original and the fixed model."""
-        if patch.acts_on_all_text or not set(ids).isdisjoint(patch.ids):
-            return PatchedHead(patch, self.model.forward.head, ids)
-        plain = self.model.forward.plain_head(ids, len(ids))
-        return PatchedHead(patch, lambda _: plain, ids)
-
     def test(self, probe: Probe, ids: list[int], patch: Patch) -> Steps[dict[int, Outcome]]:
         """As the scan tests, with a patch on and room in the reply for a longer spelling."""
-        head = self.head(patch, probe.head_ids)
+        head = head_for(patch, probe.head_ids)
 
         def shape(token: int) -> tuple[int, int]:
             return len(patch.spell([token])), patch.reply_tokens([token], probe.max_new_tokens)
